@@ -1,0 +1,1 @@
+"""wakegate lets AI agents sleep until something matters."""

@@ -1,0 +1,1 @@
+"""The ladder of tiers, given deltas. No SQL."""

@@ -1,0 +1,1 @@
+"""What operators and agents can do, shared by the command line and the web front."""

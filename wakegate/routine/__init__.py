@@ -1,0 +1,1 @@
+"""Configuration, schedule and envelope: pure types and functions, with time passed in."""

@@ -1,0 +1,40 @@
+"""The errors that users can mend."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from pydantic import ValidationError
+
+
+class Invalid(ValueError):
+    """Bad input. The message names the thing, the cause and the mend, and holds no secret."""
+
+
+class UnknownName(Invalid):
+    """A row refers to something that these settings lack; another replica's settings may have it."""
+
+    def __init__(self, kind: str, name: str, known: Iterable[str]) -> None:
+        super().__init__(f'the settings have no {kind} named "{name}"{did_you_mean(name, known)}')
+        self.key = name_key(kind, name)
+
+
+def name_key(kind: str, name: str) -> str:
+    """How replicas tell each other which names their settings have."""
+    return f"{kind}:{name.casefold()}"
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A hint to append to a message, or nothing when no known name is close."""
+    spellings = {each.casefold(): each for each in known}
+    nearest = get_close_matches(name.casefold(), spellings, n=1)
+    return f' (did you mean "{spellings[nearest[0]]}"?)' if nearest else ""
+
+
+def causes(error: ValidationError) -> str:
+    """Pydantic's findings on one line, without the values, which may be secrets."""
+    found = []
+    for each in error.errors(include_input=False, include_url=False):
+        place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in each["loc"])
+        message = each["msg"].removeprefix("Value error, ")
+        found.append(f"{place.lstrip('.')}: {message}" if place else message)
+    return "; ".join(found[:5])

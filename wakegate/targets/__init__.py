@@ -1,0 +1,1 @@
+"""What a wake calls: one file a kind, behind one small protocol."""

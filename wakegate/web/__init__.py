@@ -1,0 +1,1 @@
+"""Metrics, health, the API, the MCP server and the console."""
