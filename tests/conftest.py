@@ -1,0 +1,83 @@
+"""Databases for every test. Each pytest process starts its own servers, when a test first asks."""
+
+import shutil
+from contextlib import closing
+
+import pytest
+
+from tests.support.mariadb import MariaDB
+from tests.support.postgres import Postgres
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """Shared by many tests: a test that stops a server starts a `Postgres()` of its own."""
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    with MariaDB() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    """An empty database."""
+    url = postgres.create_database()
+    yield url
+    postgres.drop_database(url)
+
+
+@pytest.fixture
+def mariadb_url(mariadb):
+    """An empty database."""
+    return mariadb.create_database()
+
+
+def migrated(url):
+    from wakegate.store.database import Store
+    from wakegate.store.schema import migrate
+
+    with closing(Store(url)) as store:
+        migrate(store)
+    return url
+
+
+@pytest.fixture(scope="session")
+def pg_template(postgres):
+    return migrated(postgres.create_database())
+
+
+@pytest.fixture(scope="session")
+def sqlite_template(tmp_path_factory):
+    path = tmp_path_factory.mktemp("template") / "wakegate.db"
+    migrated(f"sqlite:///{path}")
+    return path
+
+
+@pytest.fixture
+def pg_store_url(postgres, pg_template):
+    url = postgres.create_database(template=pg_template)
+    yield url
+    postgres.drop_database(url)
+
+
+@pytest.fixture
+def sqlite_store_url(sqlite_template, tmp_path):
+    return f"sqlite:///{shutil.copy(sqlite_template, tmp_path / 'wakegate.db')}"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store_url(request):
+    """A migrated store with no rows, once of each kind."""
+    return request.getfixturevalue("sqlite_store_url" if request.param == "sqlite" else "pg_store_url")
+
+
+@pytest.fixture
+def store(store_url):
+    from wakegate.store.database import Store
+
+    with closing(Store(store_url)) as opened:
+        yield opened

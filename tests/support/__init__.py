@@ -1,0 +1,1 @@
+"""Servers, processes and waiting, shared by the tests and the benchmarks."""
