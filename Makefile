@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: help demo test lint format chaos soak constraints
+
+help: ## list these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-14s %s\n", $$1, $$2}' Makefile
+
+demo: .venv/.core ## watch the real daemon work on a temporary ticket queue
+	$(BIN)/wakegate demo
+
+test: .venv/.dev ## run the tests; those whose server is missing are skipped and named
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+lint: .venv/.dev ## check style, types and the import layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict wakegate
+	$(BIN)/lint-imports --no-cache
+
+format: .venv/.dev ## format the code
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+chaos: .venv/.dev ## put three replicas through 200 faults, then check every promise
+	$(BIN)/python -m tests.faults.chaos $(ARGS)
+
+soak: .venv/.dev ## run under load for 20 minutes; fail if memory, connections or tables grow
+	$(BIN)/python -m tests.faults.soak $(ARGS)
+
+constraints: .venv/.dev ## pin what pyproject.toml needs; ARGS=--upgrade moves to the newest versions
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \
+		--output-file constraints.txt pyproject.toml $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "wakegate needs Python 3.11+: set PYTHON")'
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	@touch $@ .venv/.core
