@@ -30,7 +30,7 @@ def test_s1_sunday_is_0_and_7(expression, expected):
 
 
 def test_s2_day_fields_are_ored():
-    assert [tick[3:5] for tick in ticks("0 9 15 * 1", "2027-01-01T00:00Z", 5)] == "04 11 15 18 25".split()
+    assert [int(tick[3:5]) for tick in ticks("0 9 15 * 1", "2027-01-01T00:00Z", 5)] == [4, 11, 15, 18, 25]
 
 
 @pytest.mark.parametrize("expression", ["30 2 * * *", "0 30 2 * * *", "0,30 2 * * *"])
@@ -118,7 +118,7 @@ def test_what_is_no_zone_is_refused(name):
 def test_in_words():
     assert in_words("0 9 * * 1-5") == "At 09:00 on Monday through Friday"
     assert in_words("@daily") == "At 00:00 every day"
-    assert in_words("*/10 * * * * *") == "Every 10th second"
+    assert in_words("*/10 * * * * *") == "Every 10th second of every minute"
 
 
 def by_watching_the_clock(minutes, hours, fixed, zone, after):
