@@ -1,0 +1,6 @@
+# The base, scraped through the Prometheus Operator.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../base
+  - service-monitor.yaml
