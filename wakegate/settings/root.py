@@ -1,0 +1,114 @@
+"""The top level of the settings."""
+
+import random
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Self, TypeVar
+
+from pydantic import BaseModel, Field, SecretStr, field_validator, model_validator
+
+from wakegate.routine.errors import UnknownName, name_key
+from wakegate.routine.strict import Strict
+from wakegate.settings.models import ModelSettings
+from wakegate.settings.sources import EntitySettings, SourceSettings
+from wakegate.settings.targets import ActionSettings, AgentSettings, ChannelSettings
+
+T = TypeVar("T")
+
+
+class RetrySettings(Strict):
+    attempts: int = Field(6, ge=1)
+    first_delay_seconds: float = Field(10, ge=0, le=3600)
+
+    def delay(self, failures: int) -> float:
+        """Seconds to wait after this many failures in a row: it doubles, with jitter, up to an hour."""
+        return min(3600.0, self.first_delay_seconds * 2.0 ** min(failures - 1, 40) * random.uniform(1, 1.25))
+
+
+class RetentionSettings(Strict):
+    days: float = Field(30, ge=1, le=36500)
+    """At least a day, since the daily limits are counted from the history."""
+    runs_per_routine: int = Field(1000, ge=1)
+    checks_per_routine: int = Field(1000, ge=1)
+    revisions_per_routine: int = Field(100, ge=1)
+
+
+class Settings(Strict):
+    database_url: SecretStr = SecretStr("sqlite:///wakegate.db")
+    listen: str = "127.0.0.1:9464"
+    api_token: SecretStr | None = None
+    public_url: str | None = None
+    log_level: str = Field("info", pattern="(?i)^(debug|info|warning|error)$")
+    lease_seconds: float = Field(30, ge=1, le=3600)
+    drain_seconds: float = Field(20, ge=0)
+    max_concurrent_wakes: int = Field(64, ge=1)
+    max_gate_rows: int = Field(200, ge=1, le=10_000)
+    max_cost_per_day: float | None = Field(None, ge=0)
+    max_error_wakes_per_hour: int = Field(10, ge=0)
+    retry: RetrySettings = RetrySettings()
+    retention: RetentionSettings = RetentionSettings()
+    placeholders: dict[str, str] = {}
+    sources: dict[str, SourceSettings] = {}
+    entities: dict[str, EntitySettings] = {}
+    models: dict[str, ModelSettings] = {}
+    agents: dict[str, AgentSettings] = {}
+    actions: dict[str, ActionSettings] = {}
+    channels: dict[str, ChannelSettings] = {}
+
+    @property
+    def address(self) -> tuple[str, int]:
+        host, _, port = self.listen.rpartition(":")
+        return host.strip("[]") or "0.0.0.0", int(port)
+
+    @property
+    def base_url(self) -> str:
+        """Where targets and browsers reach this daemon."""
+        host, port = self.address
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        own = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        return (self.public_url or own).rstrip("/")
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """Everything here that a row can refer to, as `name_key`s."""
+        return frozenset(name_key(kind, name) for kind, section in self._sections() for name in section)
+
+    def _sections(self) -> Iterator[tuple[str, Mapping[str, BaseModel]]]:
+        yield from {"source": self.sources, "entity": self.entities, "model": self.models}.items()
+        yield from {"agent": self.agents, "action": self.actions, "channel": self.channels}.items()
+
+    @field_validator("listen")
+    @classmethod
+    def _has_a_port(cls, listen: str) -> str:
+        _, colon, port = listen.strip().rpartition(":")
+        if not (colon and port.isdecimal() and int(port) < 65536):
+            raise ValueError('write it as host:port, such as "127.0.0.1:9464"')
+        return listen.strip()
+
+    @field_validator("api_token")
+    @classmethod
+    def _blank_is_absent(cls, token: SecretStr) -> SecretStr | None:
+        return token if token.get_secret_value().strip() else None
+
+    @model_validator(mode="after")
+    def _names_resolve(self) -> Self:
+        for kind, section in self._sections():
+            if len({name.casefold() for name in section}) < len(section):
+                raise ValueError(f"two {kind} names differ only in case")
+        for entity in self.entities.values():
+            if entity.source:
+                named("source", self.sources, entity.source)
+        for model in self.models.values():
+            for fallback in model.fallback:
+                named("model", self.models, fallback)
+        return self
+
+
+def named(kind: str, section: Mapping[str, T], name: str) -> tuple[str, T]:
+    """An entry of the settings and its name as spelt there, found without regard to case."""
+    if name in section:
+        return name, section[name]
+    for spelling, entry in section.items():
+        if spelling.casefold() == name.strip().casefold():
+            return spelling, entry
+    raise UnknownName(kind, name, section)

@@ -1,0 +1,26 @@
+"""The databases that are watched, and what routines may see of them."""
+
+from typing import Literal
+
+from pydantic import Field, SecretStr
+
+from wakegate.routine.strict import Strict
+
+Exposure = Literal["none", "keys", "rows"]
+
+
+class SourceSettings(Strict):
+    url: SecretStr
+
+
+class EntitySettings(Strict):
+    table: str
+    source: str | None = None
+    key: tuple[str, ...] = ()
+    updated_at: str | None = None
+    columns: tuple[str, ...] = ()
+    capture: bool = False
+    poll_seconds: float = Field(1, gt=0)
+    """How often watches with `onChange` look for changes."""
+    exposure: Exposure = "rows"
+    require_zero_retention: bool = False

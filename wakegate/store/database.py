@@ -1,0 +1,178 @@
+"""Connections to the store, and its clock."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import sqlalchemy as sa
+from sqlalchemy.engine import URL, Connection
+
+from wakegate.routine.errors import Invalid
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+SCHEMA = "wakegate"
+CHANNEL = "wakegate"
+THREADS = 6
+
+# Set for each transaction, since behind PgBouncer a session's settings do not last. The idle
+# timeout frees the row locks of a replica that is suspended in the middle of a transaction.
+_PREPARE = f"""
+SELECT clock_timestamp(), set_config('search_path', '{SCHEMA}', true), set_config('TimeZone', 'UTC', true),
+       set_config('statement_timeout', %(statement)s, true), set_config('lock_timeout', %(lock)s, true),
+       set_config('idle_in_transaction_session_timeout', %(idle)s, true), set_config('jit', 'off', true)
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Tx:
+    """A transaction, and the time at its start by the clock that replicas share."""
+
+    conn: Connection
+    now: datetime
+    postgres: bool
+
+    def run(self, statement: sa.Executable, **values: Any) -> sa.CursorResult[Any]:
+        """Execute with named parameters, of which `now` is always one."""
+        return self.conn.execute(statement, {"now": self.now, **values})
+
+
+class Store:
+    def __init__(self, url: str, *, idle_seconds: float = 30) -> None:
+        self.url = database_url(url)
+        if self.url.get_backend_name() not in ("postgresql", "sqlite"):
+            raise Invalid("database_url: the store is PostgreSQL or SQLite; other databases can be sources")
+        self.is_postgres = self.url.get_backend_name() == "postgresql"
+        self.engine = _postgres(self.url) if self.is_postgres else _sqlite(self.url)
+        self._idle_seconds = idle_seconds
+        self._threads = ThreadPoolExecutor(THREADS, "store")
+        # SQLite has one writer, and its own waiting is by sleeping: a lock here hands over at once.
+        self._writer: AbstractContextManager[Any] = nullcontext() if self.is_postgres else threading.RLock()
+
+    @contextmanager
+    def begin(self, *, seconds: float = 60) -> Iterator[Tx]:
+        """A transaction that may write. `seconds` bounds each statement; 0 lifts every bound."""
+        with self._writer, self.engine.begin() as conn:
+            yield self._prepare(conn, "BEGIN IMMEDIATE", seconds)
+
+    @contextmanager
+    def read(self, *, seconds: float = 60) -> Iterator[Tx]:
+        """A transaction that only reads, and so never waits for SQLite's writer."""
+        with self.engine.begin() as conn:
+            yield self._prepare(conn, "BEGIN", seconds)
+
+    async def write(self, work: Callable[Concatenate[Tx, P], T], *args: P.args, **named: P.kwargs) -> T:
+        """Run `work` in a transaction of its own, off the event loop."""
+        return await self._in_thread(self.begin, lambda tx: work(tx, *args, **named))
+
+    async def fetch(self, work: Callable[Concatenate[Tx, P], T], *args: P.args, **named: P.kwargs) -> T:
+        """Like `write`, for work that only reads."""
+        return await self._in_thread(self.read, lambda tx: work(tx, *args, **named))
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        self.engine.dispose()
+
+    async def _in_thread(self, begin: Callable[[], AbstractContextManager[Tx]], work: Callable[[Tx], T]) -> T:
+        def transact() -> T:
+            with begin() as tx:
+                return work(tx)
+
+        return await asyncio.get_running_loop().run_in_executor(self._threads, transact)
+
+    def _prepare(self, conn: Connection, sqlite_begin: str, seconds: float) -> Tx:
+        if not self.is_postgres:
+            conn.exec_driver_sql(sqlite_begin)
+            now = datetime.now(UTC)
+            return Tx(conn, now.replace(microsecond=now.microsecond // 1000 * 1000), postgres=False)
+        bounds = {"statement": seconds, "lock": seconds and 5, "idle": seconds and self._idle_seconds}
+        found = conn.exec_driver_sql(_PREPARE, {name: str(int(each * 1000)) for name, each in bounds.items()})
+        return Tx(conn, found.scalar_one().astimezone(UTC), postgres=True)
+
+
+def announce(tx: Tx) -> None:
+    """Shorten the daemons' wait for what this transaction wrote. Nothing depends on it."""
+    if tx.postgres:
+        tx.conn.exec_driver_sql(f"NOTIFY {CHANNEL}")
+
+
+@contextmanager
+def acting_as(tx: Tx, actor: str) -> Iterator[None]:
+    """Name who makes the edits inside, for `routine_revision`."""
+    if tx.postgres:
+        tx.conn.execute(sa.select(sa.func.set_config("wakegate.actor", actor, True)))
+        yield
+    else:
+        tx.conn.exec_driver_sql("REPLACE INTO current_actor (id, name) VALUES (1, ?)", (actor,))
+        yield
+        tx.conn.exec_driver_sql("DELETE FROM current_actor")
+
+
+def database_url(text: str) -> URL:
+    """A URL as users write it, with the driver that wakegate ships."""
+    try:
+        url = sa.make_url(text.strip())
+    except (sa.exc.ArgumentError, ValueError):
+        raise Invalid("a database URL looks like postgresql://user@host/db or sqlite:///file.db") from None
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    return url
+
+
+def cause_of(error: BaseException) -> str:
+    """The first line of a database's complaint, without the statement and its values."""
+    lines = str(getattr(error, "orig", None) or error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__
+
+
+def connect_options(url: URL) -> dict[str, Any]:
+    """For psycopg: notice a dead server within seconds, and prepare nothing, for PgBouncer's sake."""
+    defaults = {
+        "connect_timeout": 5,
+        "keepalives_idle": 10,
+        "keepalives_interval": 5,
+        "tcp_user_timeout": 20_000,
+    }
+    wanted = defaults | {"application_name": "wakegate", "client_encoding": "utf8"}
+    return {key: value for key, value in wanted.items() if key not in url.query} | {"prepare_threshold": None}
+
+
+def _postgres(url: URL) -> sa.Engine:
+    from psycopg.types.string import TextLoader
+
+    engine = sa.create_engine(
+        url,
+        connect_args=connect_options(url),
+        pool_size=THREADS + 2,
+        max_overflow=12,
+        pool_use_lifo=True,
+        hide_parameters=True,
+        isolation_level="READ COMMITTED",
+    )
+
+    @sa.event.listens_for(engine, "connect")
+    def load_as_text(connection: Any, _: Any) -> None:
+        for name in ("uuid", "jsonb"):
+            connection.adapters.register_loader(name, TextLoader)
+
+    return engine
+
+
+def _sqlite(url: URL) -> sa.Engine:
+    if url.database in (None, "", ":memory:"):
+        raise Invalid("database_url: name a file, as in sqlite:///wakegate.db")
+    options = {"timeout": 30, "isolation_level": None, "check_same_thread": False}
+    engine = sa.create_engine(url, connect_args=options, max_overflow=32, hide_parameters=True)
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: Any, _: Any) -> None:
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA foreign_keys = ON")
+
+    return engine

@@ -1,0 +1,8 @@
+"""Watches, their members and their changes."""
+
+revision = "0003"
+down_revision = "0002"
+
+
+def upgrade() -> None:
+    pass

@@ -1,0 +1,8 @@
+"""Prompts, model calls and the models' shared back-off."""
+
+revision = "0004"
+down_revision = "0003"
+
+
+def upgrade() -> None:
+    pass

@@ -1,0 +1,56 @@
+"""The version of the store's tables."""
+
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from wakegate.routine.errors import Invalid
+from wakegate.store.database import SCHEMA, Store, Tx
+
+_MIGRATIONS = Path(__file__).parent / "migrations"
+VERSION_TABLE = "wakegate_version"
+
+
+def migrate(store: Store) -> None:
+    """Bring the tables up to date, in one transaction. Several processes may do so at once."""
+    from alembic import command
+    from alembic.config import Config
+
+    with store.begin(seconds=0) as tx:
+        if store.is_postgres:
+            tx.conn.exec_driver_sql(f"SELECT pg_advisory_xact_lock(hashtext('{VERSION_TABLE}'))")
+            # CREATE SCHEMA IF NOT EXISTS asks for a right that the owner of an existing schema may lack.
+            if not sa.inspect(tx.conn).has_schema(SCHEMA):
+                tx.conn.exec_driver_sql(f"CREATE SCHEMA {SCHEMA}")
+        _version(tx)
+        config = Config(attributes={"connection": tx.conn})
+        config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
+        command.upgrade(config, "head")
+
+
+def require_current(store: Store) -> None:
+    """Refuse a store that this release cannot work with. A SQLite store is migrated instead."""
+    with store.read() as tx:
+        version = _version(tx)
+    if version == _known()[-1]:
+        return
+    if not store.is_postgres:
+        migrate(store)
+    elif version is None:
+        raise Invalid("the database has no wakegate tables that this user can see: run `wakegate migrate`")
+    else:
+        raise Invalid(f"the store's schema ({version}) is too old for this release: run `wakegate migrate`")
+
+
+def _known() -> list[str]:
+    # Read from the file names, since importing Alembic would slow every command.
+    return sorted(path.name[:4] for path in (_MIGRATIONS / "versions").glob("[0-9]*.py"))
+
+
+def _version(tx: Tx) -> str | None:
+    if not sa.inspect(tx.conn).has_table(VERSION_TABLE):
+        return None
+    version: str | None = tx.conn.exec_driver_sql(f"SELECT version_num FROM {VERSION_TABLE}").scalar()
+    if version is not None and version not in _known():
+        raise Invalid(f"the store's schema ({version}) is too new for this release: upgrade wakegate")
+    return version

@@ -1,0 +1,95 @@
+"""The core tables as queries see them. Defaults, constraints, indexes and triggers are in the migrations."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.types import TypeEngine
+
+from wakegate.store.dialect import ID, JSON_TEXT, TIME
+
+TEXT, INTEGER, FLOAT, BOOLEAN = sa.Text(), sa.BigInteger(), sa.Double(), sa.Boolean()
+
+
+def table(name: str, columns: Mapping[TypeEngine[Any], str]) -> sa.TableClause:
+    """A table from the names of its columns of each type."""
+    return sa.table(
+        name, *(sa.column(each, kind) for kind, names in columns.items() for each in names.split())
+    )
+
+
+app_user = table("app_user", {ID: "id", TEXT: "name email timezone db_role", BOOLEAN: "is_active"})
+
+user_routine = table(
+    "user_routine",
+    {
+        ID: "id user_id live_run_id",
+        TEXT: """name description status routine_type schedule_mode cron_expression timezone target_type
+            target_id initial_message notify_condition notify_channels last_run_status last_error hold
+            last_outcome last_tier last_reason check_error run_error gate_memo lease""",
+        JSON_TEXT: "starting_payload wake_configuration",
+        TIME: """start_at end_at next_run_at wake_at last_checked_at last_run_at last_woken_at
+            created_at updated_at saved_at leased_until""",
+        INTEGER: "revision accepted_revision idle_checks failed_checks failed_runs",
+        BOOLEAN: "has_ended",
+    },
+)
+
+user_routine_run = table(
+    "user_routine_run",
+    {
+        ID: "id routine_id",
+        TEXT: "status cause target_type target_id envelope basis result_summary result_digest error_message lease",
+        TIME: "created_at ready_at started_at completed_at leased_until",
+        INTEGER: "attempt input_tokens output_tokens",
+        FLOAT: "cost_usd",
+        BOOLEAN: "by_error useful",
+    },
+)
+
+routine_check = table(
+    "routine_check",
+    {
+        ID: "routine_id run_id",
+        TEXT: "outcome decided_by_tier cause reason shadow_outcome steps context",
+        TIME: "first_checked_at checked_at",
+        INTEGER: "id count changed_count tokens",
+        FLOAT: "score cost_usd",
+    },
+)
+
+signal = table(
+    "signal",
+    {
+        ID: "routine_id",
+        TEXT: "dedupe_key state",
+        JSON_TEXT: "payload",
+        TIME: "created_at",
+        INTEGER: "id",
+        BOOLEAN: "urgent",
+    },
+)
+
+nudge = table("nudge", {ID: "routine_id", TEXT: "cause", TIME: "first_at last_at due_at", INTEGER: "id"})
+
+routine_revision = table(
+    "routine_revision",
+    {
+        ID: "routine_id",
+        TEXT: "changed_by",
+        JSON_TEXT: "old_definition new_definition",
+        TIME: "changed_at",
+        INTEGER: "id",
+    },
+)
+
+replica = table("replica", {ID: "id", TEXT: "names", TIME: "alive_until"})
+
+routine_status = table(
+    "routine_status",
+    {
+        ID: "id user_id",
+        TEXT: "name state target_type target_id last_outcome last_tier last_reason last_run_status last_error",
+        TIME: "next_check_at last_checked_at last_run_at",
+    },
+)

@@ -1,0 +1,52 @@
+"""What every kind of target does."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from wakegate.routine.routine import Routine
+
+MAX_REPLY_BYTES = 1024 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Wake:
+    """One attempt to deliver a run."""
+
+    id: str
+    body: bytes
+    """The envelope as JSON: the same bytes at every attempt."""
+    routine: Routine
+    attempt: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Replied:
+    """The work is done. A target stops reading just past MAX_REPLY_BYTES; the daemon refuses such a reply."""
+
+    body: bytes = b""
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """The target has the wake, and will send its reply to the callback."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    cause: str
+    """Shown on the run and in the log, so it holds no secret."""
+    retry: bool = True
+    retry_after: float | None = None
+    """Seconds, where the target named a time."""
+    uses_attempt: bool = True
+    """False when the run only has to wait: for a model's back-off, or for a budget."""
+
+
+Result = Replied | Accepted | Failed
+
+
+class Target(Protocol):
+    async def deliver(self, wake: Wake) -> Result:
+        """The caller enforces the timeout by cancelling, so cancellation must end all that was started."""
+
+    async def close(self) -> None: ...
