@@ -11,7 +11,7 @@ from wakegate.routine.errors import UnknownName, name_key
 from wakegate.routine.strict import Strict
 from wakegate.settings.models import ModelSettings
 from wakegate.settings.sources import EntitySettings, SourceSettings
-from wakegate.settings.targets import ActionSettings, AgentSettings, ChannelSettings
+from wakegate.settings.targets import ActionSettings, AgentSettings, ChannelSettings, LoopSettings
 
 T = TypeVar("T")
 
@@ -102,6 +102,25 @@ class Settings(Strict):
             for fallback in model.fallback:
                 named("model", self.models, fallback)
         return self
+
+    @model_validator(mode="after")
+    def _targets_are_usable(self) -> Self:
+        for name, target in (*self.agents.items(), *self.actions.items()):
+            if target.completion == "callback" and not self.api_token:
+                raise ValueError(f'"{name}" has completion = "callback", which is served only with api_token')
+            for entity in target.may_watch or ():
+                named("entity", self.entities, entity)
+            if isinstance(target, LoopSettings):
+                self._check_loop(name, target)
+        return self
+
+    def _check_loop(self, name: str, agent: LoopSettings) -> None:
+        for model in filter(None, (agent.model, *agent.other_models)):
+            named("model", self.models, model)
+        actions = (named("action", self.actions, each) for each in (*agent.actions, *agent.optional_actions))
+        for tool, target in (*actions, *(named("agent", self.agents, each) for each in agent.sub_agents)):
+            if target.completion == "callback":
+                raise ValueError(f'"{tool}" replies by callback, so it cannot be a tool of "{name}"')
 
 
 def named(kind: str, section: Mapping[str, T], name: str) -> tuple[str, T]:

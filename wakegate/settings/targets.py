@@ -1,32 +1,222 @@
 """The agents, actions and notification channels that routines may name."""
 
-from typing import Annotated, Literal
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal, Self
+from urllib.parse import unquote, urlsplit
 
-from pydantic import Field, SecretStr
+from pydantic import AfterValidator, Field, JsonValue, SecretStr, field_validator, model_validator
 
 from wakegate.routine.strict import Strict
+from wakegate.settings.template import Template
+
+
+def _web_address(url: SecretStr) -> SecretStr:
+    try:
+        parts = urlsplit(url.get_secret_value().strip())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return SecretStr(url.get_secret_value().strip())
+    except ValueError:
+        pass
+    raise ValueError("write it as https://host/path or http://host:port/path")
+
+
+def _sendable(headers: dict[str, SecretStr]) -> dict[str, SecretStr]:
+    trimmed = {name: value.get_secret_value().strip() for name, value in headers.items()}
+    for name, value in trimmed.items():
+        if not (re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) and value.isprintable()):
+            raise ValueError("a header's name is one word, and its value one line of text")
+    return {name: SecretStr(value) for name, value in trimmed.items()}
+
+
+WebAddress = Annotated[SecretStr, AfterValidator(_web_address)]
+Headers = Annotated[dict[str, SecretStr], AfterValidator(_sendable)]
+
+
+def revealed(values: dict[str, SecretStr]) -> dict[str, str]:
+    return {name: value.get_secret_value() for name, value in values.items()}
 
 
 class TargetSettings(Strict):
-    timeout_seconds: float = Field(300, gt=0)
+    description: str = ""
+    """What a loop agent is told about it."""
+    timeout_seconds: float = Field(300, gt=0, le=366 * 86400)
     completion: Literal["reply", "callback"] = "reply"
+    input_schema: dict[str, JsonValue] | None = None
     may_set: tuple[Literal["watchedEntities", "wakeGate"], ...] = ()
+    may_watch: tuple[str, ...] | None = None
+    """The entities that it may ask to watch. None: all."""
+    max_routines: int = Field(100, ge=0)
+    """How many routines it may schedule for one owner."""
+    min_interval_seconds: float = Field(60, ge=0)
+
+    def secrets(self) -> Iterator[str]:
+        """Texts that must not appear in an error, should the target echo them."""
+        yield from ()
+
+    @field_validator("input_schema")
+    @classmethod
+    def _is_a_schema(cls, schema: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        from jsonschema import SchemaError, validators
+
+        try:
+            validators.validator_for(schema).check_schema(schema)
+        except SchemaError as error:
+            raise ValueError(f"not a JSON Schema: {error.json_path}: {error.message}") from None
+        return schema
 
 
-class HttpSettings(TargetSettings):
+class _Remote(TargetSettings):
+    headers: Headers = {}
+
+    def secrets(self) -> Iterator[str]:
+        yield from super().secrets()
+        for name, value in revealed(self.headers).items():
+            if name.lower() not in ("accept", "content-type", "user-agent"):
+                yield from (value, value.rpartition(" ")[2])
+
+
+class ProcessSettings(TargetSettings):
+    env: dict[str, SecretStr] = {}
+    pass_env: tuple[str, ...] = ()
+    """Variables of the daemon's environment to hand on."""
+    cwd: Path | None = None
+
+    def own_environment(self) -> dict[str, str]:
+        return {name: os.environ[name] for name in self.pass_env if name in os.environ} | revealed(self.env)
+
+    def secrets(self) -> Iterator[str]:
+        yield from super().secrets()
+        yield from self.own_environment().values()
+
+
+def url_secrets(url: SecretStr | None) -> Iterator[str]:
+    """Webhook URLs carry tokens in any of these places."""
+    parts = urlsplit(url.get_secret_value() if url else "")
+    values = (pair.rpartition("=")[2] for pair in parts.query.split("&"))
+    long_segments = (segment for segment in parts.path.split("/") if len(segment) >= 16)
+    for text in (parts.password or "", parts.query, *values, *long_segments):
+        yield from (text, unquote(text))
+
+
+class HttpSettings(_Remote):
     kind: Literal["http"]
-    url: SecretStr
+    url: WebAddress
+    method: Literal["POST", "PUT", "PATCH"] = "POST"
     secret: SecretStr | None = None
+    body: Template = None
+
+    def secrets(self) -> Iterator[str]:
+        yield from super().secrets()
+        yield from url_secrets(self.url)
+        if self.secret:
+            yield self.secret.get_secret_value().removeprefix("whsec_")
+
+    @field_validator("secret")
+    @classmethod
+    def _can_sign(cls, secret: SecretStr) -> SecretStr:
+        from standardwebhooks.webhooks import EmptyWebhookSecretError, Webhook
+
+        try:
+            Webhook(secret.get_secret_value())
+        except (ValueError, EmptyWebhookSecretError):
+            raise ValueError(
+                "write whsec_ and then base64, such as `openssl rand -base64 32` gives"
+            ) from None
+        return secret
 
 
-class CommandSettings(TargetSettings):
+class CommandSettings(ProcessSettings):
     kind: Literal["command"]
     argv: tuple[str, ...] = Field(min_length=1)
+
+
+class McpSettings(_Remote, ProcessSettings):
+    kind: Literal["mcp"]
+    completion: Literal["reply"] = "reply"
+    url: WebAddress | None = None
+    argv: tuple[str, ...] = ()
+    tool: str
+    arguments: Template = "{{ payload }}"
+
+    def secrets(self) -> Iterator[str]:
+        yield from super().secrets()
+        yield from url_secrets(self.url)
+
+    @model_validator(mode="after")
+    def _has_one_server(self) -> Self:
+        if bool(self.url) == bool(self.argv):
+            raise ValueError("give either url (streamable HTTP) or argv (stdio)")
+        return self
+
+
+class A2aSettings(_Remote):
+    kind: Literal["a2a"]
+    completion: Literal["reply"] = "reply"
+    url: WebAddress
+    poll_seconds: float = Field(1, gt=0)
+
+    def secrets(self) -> Iterator[str]:
+        yield from super().secrets()
+        yield from url_secrets(self.url)
+
+
+class TemporalSettings(TargetSettings):
+    kind: Literal["temporal"]
+    address: str
+    namespace: str = "default"
+    workflow: str
+    task_queue: str
+    api_key: SecretStr | None = None
+    tls: bool | None = None
+    """None: on with an API key."""
+    wait: bool = True
+    """False: the run succeeds once the workflow has started."""
+
+    def secrets(self) -> Iterator[str]:
+        if self.api_key:
+            yield self.api_key.get_secret_value()
+
+
+class LoopSettings(TargetSettings):
+    kind: Literal["loop"]
+    completion: Literal["reply"] = "reply"
+    instructions: str = ""
+    prompt: str | None = None
+    """A `prompt` row's id or name."""
+    model: str | None = None
+    other_models: tuple[str, ...] = ()
+    """Those that a routine may choose instead."""
+    effort: int | None = Field(None, ge=1, le=100)
+    actions: tuple[str, ...] = ()
+    optional_actions: tuple[str, ...] = ()
+    """Those that a routine may add."""
+    sub_agents: tuple[str, ...] = ()
+    self_scheduling: bool = True
+    max_steps: int = Field(25, ge=1)
+    max_tokens: int = Field(500_000, ge=1)
+    max_cost: float | None = Field(None, gt=0)
+    keep_wakes: int = Field(6, ge=0, le=1000)
+    """How many past wakes stay in the conversation; older ones are folded into its notes."""
+    keep_results: int = Field(1, ge=0)
+    """For how many later wakes a wake's data and tool results stay."""
+
+    @model_validator(mode="after")
+    def _has_a_task(self) -> Self:
+        if not (self.instructions.strip() or self.prompt):
+            raise ValueError("a loop agent needs instructions, or the name of a prompt")
+        return self
 
 
 class ChannelSettings(Strict):
     url: SecretStr
 
 
-AgentSettings = Annotated[HttpSettings | CommandSettings, Field(discriminator="kind")]
-ActionSettings = Annotated[HttpSettings | CommandSettings, Field(discriminator="kind")]
+AnyTarget = HttpSettings | CommandSettings | McpSettings | A2aSettings | TemporalSettings | LoopSettings
+AgentSettings = Annotated[
+    HttpSettings | CommandSettings | LoopSettings | A2aSettings | TemporalSettings,
+    Field(discriminator="kind"),
+]
+ActionSettings = Annotated[HttpSettings | CommandSettings | McpSettings, Field(discriminator="kind")]

@@ -1,9 +1,12 @@
 """What every kind of target does."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from wakegate.routine.routine import Routine
+
+if TYPE_CHECKING:
+    from wakegate.routine.wake_request import WakeRequest
 
 MAX_REPLY_BYTES = 1024 * 1024
 
@@ -50,3 +53,15 @@ class Target(Protocol):
         """The caller enforces the timeout by cancelling, so cancellation must end all that was started."""
 
     async def close(self) -> None: ...
+
+
+class Agenda(Protocol):
+    """An agent's own routines for one owner. Each call blocks, and raises Invalid in words for a model."""
+
+    def schedule_wake(self, agent: str, owner_id: str | None, request: "WakeRequest") -> dict[str, Any]: ...
+
+    def list_wakes(self, agent: str, owner_id: str | None) -> list[dict[str, Any]]: ...
+
+    def cancel_wake(self, agent: str, owner_id: str | None, workstream_key: str) -> dict[str, Any]: ...
+
+    def describe_entities(self, agent: str, owner_id: str | None) -> list[dict[str, Any]]: ...

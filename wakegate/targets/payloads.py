@@ -1,0 +1,25 @@
+"""A target's declared input."""
+
+from typing import Any
+
+from wakegate.routine.errors import Invalid
+from wakegate.settings.targets import TargetSettings
+
+
+def check_payload(name: str, settings: TargetSettings, payload: Any, called: str) -> None:
+    schema = settings.input_schema
+    if schema is None:
+        return
+    from jsonschema import exceptions, validators
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+
+    # With a registry of its own, the validator fetches no $ref from the network.
+    validator = validators.validator_for(schema)(schema, registry=Registry())
+    try:
+        error = exceptions.best_match(validator.iter_errors(payload))
+    except Unresolvable as missing:
+        raise Invalid(f'the input_schema of "{name}" refers to {missing.ref}, which it lacks') from None
+    if error:
+        place = called + error.json_path.removeprefix("$")
+        raise Invalid(f'{place} does not fit the input_schema of "{name}": {error.message[:300]}')

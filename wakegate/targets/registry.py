@@ -1,0 +1,115 @@
+"""The targets that the settings name: checked, opened on first use, and called within their timeouts."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from wakegate.routine.config import TargetOptions
+from wakegate.routine.errors import Invalid
+from wakegate.routine.finding import Finding
+from wakegate.routine.routine import Routine
+from wakegate.settings.root import Settings, named
+from wakegate.settings.targets import AnyTarget, LoopSettings, TargetSettings
+from wakegate.store.database import Store
+from wakegate.targets.causes import SHOWN_CHARS, cleaned, in_words
+from wakegate.targets.extras import require
+from wakegate.targets.loop.rights import check_options
+from wakegate.targets.payloads import check_payload
+from wakegate.targets.protocol import Agenda, Failed, Result, Target, Wake
+
+if TYPE_CHECKING:
+    from wakegate.llm.models import Models
+
+_PROMPT_SETTINGS = TargetSettings()
+_NO_OPTIONS = TargetOptions()
+
+# A kind's module, and how to build its target from the module, the registry, a name and its settings.
+_KINDS: dict[str, tuple[str, Callable[[Any, "Targets", str, Any], Target]]] = {
+    "http": ("http", lambda module, _, __, own: module.HttpTarget(own)),
+    "command": ("command", lambda module, _, __, own: module.CommandTarget(own)),
+    "mcp": ("mcp", lambda module, _, __, own: module.McpTarget(own)),
+    "temporal": ("temporal", lambda module, _, __, own: module.TemporalTarget(own)),
+    "a2a": ("a2a", lambda module, targets, _, own: module.A2aTarget(own, targets.store)),
+    "loop": ("loop.target", lambda module, targets, name, _: module.LoopTarget(name, targets)),
+    "prompt": ("prompt", lambda module, targets, *_: module.PromptTarget(targets.settings, targets.models)),
+}
+
+
+class Targets:
+    def __init__(self, settings: Settings, store: Store, models: "Models", agenda: Agenda) -> None:
+        self.settings, self.store, self.models, self.agenda = settings, store, models, agenda
+        self._open: dict[tuple[str, str], Target] = {}
+        self._imports: dict[str, asyncio.Future[Any]] = {}
+
+    def verify(self, routine: Routine) -> None:
+        """Raise Invalid unless these settings can deliver the routine's wakes and notifications."""
+        for channel in routine.notify_channels:
+            named("channel", self.settings.channels, channel)
+            require("notify", f'channel "{channel}"')
+        if routine.target_type == "Prompt":
+            from wakegate.targets.prompt import PromptTarget
+
+            PromptTarget(self.settings, self.models).verify(routine)
+            return
+        name, own = self._named(routine.target_type, routine.target_id)
+        require(own.kind, f'{routine.target_type.lower()} "{name}"')
+        check_payload(name, own, routine.payload, "starting_payload")
+        if isinstance(own, LoopSettings):
+            check_options(self.settings, name, routine.config.target_options)
+        elif routine.config.target_options != _NO_OPTIONS:
+            raise Invalid(f'targetOptions are for prompts and loop agents, and "{name}" is {own.kind}')
+
+    def settings_of(self, target_type: str, target_id: str) -> TargetSettings:
+        return _PROMPT_SETTINGS if target_type == "Prompt" else self._named(target_type, target_id)[1]
+
+    async def deliver(self, wake: Wake) -> Result:
+        """One attempt. It raises nothing but cancellation."""
+        return await self.call(wake.routine.target_type, wake.routine.target_id, wake)
+
+    async def call(self, target_type: str, target_id: str, wake: Wake) -> Result:
+        """Like `deliver`, to a target other than the routine's: a loop agent's tool."""
+        own, deadline = _PROMPT_SETTINGS, asyncio.timeout(None)
+        try:
+            own = self.settings_of(target_type, target_id)
+            target = await self._target(target_type, target_id)
+            async with (deadline := asyncio.timeout(own.timeout_seconds)):
+                result = await target.deliver(wake)
+        except Exception as error:
+            late = f"timed out after {own.timeout_seconds:g} s (timeout_seconds)"
+            result = Failed(late if deadline.expired() else in_words(error))
+        if isinstance(result, Failed):
+            return replace(result, cause=cleaned(result.cause, own, wake)[: 2 * SHOWN_CHARS])
+        return result
+
+    async def close(self) -> None:
+        targets, self._open = self._open.values(), {}
+        await asyncio.gather(*(target.close() for target in targets), return_exceptions=True)
+
+    async def examine(self) -> list[Finding]:
+        """Whether each target and channel could be reached. Nothing is woken or sent."""
+        from wakegate.targets.examination import examine
+
+        return await examine(self.settings)
+
+    def _named(self, target_type: str, target_id: str) -> tuple[str, AnyTarget]:
+        if target_type == "Agent":
+            return named("agent", self.settings.agents, target_id)
+        return named("action", self.settings.actions, target_id)
+
+    async def _target(self, target_type: str, target_id: str) -> Target:
+        name, own = ("", None) if target_type == "Prompt" else self._named(target_type, target_id)
+        key = (target_type, name)
+        if key not in self._open:
+            kind = own.kind if own else "prompt"
+            require(kind, f'{target_type.lower()} "{name}"')
+            path, build = _KINDS[kind]
+            if kind not in self._imports:
+                # An SDK takes seconds to import, which would stall the renewal of leases.
+                importing = asyncio.to_thread(import_module, f"wakegate.targets.{path}")
+                self._imports[kind] = asyncio.ensure_future(importing)
+            module = await asyncio.shield(self._imports[kind])
+            if key not in self._open:
+                self._open[key] = build(module, self, name, own)
+        return self._open[key]
