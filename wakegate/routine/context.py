@@ -122,7 +122,12 @@ class Context:
 
 
 VARIABLES = frozenset(
-    ["deltas", "watermarks", "totalChangedCount", "TotalChangedRecords", "signals", "elapsedMinutes", "minutesSinceLastRun", "minutesSinceLastCheck", "isScheduledWakeTimeReached", "payload", "resumeState", "wakeReason", "workstreamKey", "routineId", "routineName", "routineType", "scheduleMode", "nowIso"]
+    (
+        *("deltas", "watermarks", "totalChangedCount", "TotalChangedRecords", "signals", "nowIso"),
+        *("elapsedMinutes", "minutesSinceLastRun", "minutesSinceLastCheck", "isScheduledWakeTimeReached"),
+        *("payload", "resumeState", "wakeReason", "workstreamKey"),
+        *("routineId", "routineName", "routineType", "scheduleMode"),
+    )
 )
 
 

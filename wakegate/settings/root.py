@@ -20,9 +20,10 @@ class RetrySettings(Strict):
     attempts: int = Field(6, ge=1)
     first_delay_seconds: float = Field(10, ge=0, le=3600)
 
-    def delay(self, failures: int) -> float:
-        """Seconds to wait after this many failures in a row: it doubles, with jitter, up to an hour."""
-        return min(3600.0, self.first_delay_seconds * 2.0 ** min(failures - 1, 40) * random.uniform(1, 1.25))
+    def delay(self, failures: int, *, jitter: float = 0.25) -> float:
+        """Seconds to wait after this many failures in a row: it doubles, up to an hour."""
+        doubled = self.first_delay_seconds * 2.0 ** min(failures - 1, 40)
+        return min(3600.0, doubled * random.uniform(1, 1 + jitter))
 
 
 class RetentionSettings(Strict):
@@ -31,6 +32,9 @@ class RetentionSettings(Strict):
     runs_per_routine: int = Field(1000, ge=1)
     checks_per_routine: int = Field(1000, ge=1)
     revisions_per_routine: int = Field(100, ge=1)
+    signals_per_routine: int = Field(10_000, ge=1)
+    """Of those delivered, which are kept so that a repeated `dedupe_key` is known."""
+    prune_every_seconds: float = Field(300, ge=1)
 
 
 class Settings(Strict):
@@ -47,13 +51,13 @@ class Settings(Strict):
     max_error_wakes_per_hour: int = Field(10, ge=0)
     retry: RetrySettings = RetrySettings()
     retention: RetentionSettings = RetentionSettings()
-    placeholders: dict[str, str] = {}
-    sources: dict[str, SourceSettings] = {}
-    entities: dict[str, EntitySettings] = {}
-    models: dict[str, ModelSettings] = {}
-    agents: dict[str, AgentSettings] = {}
-    actions: dict[str, ActionSettings] = {}
-    channels: dict[str, ChannelSettings] = {}
+    placeholders: dict[str, str] = Field(default_factory=dict)
+    sources: dict[str, SourceSettings] = Field(default_factory=dict)
+    entities: dict[str, EntitySettings] = Field(default_factory=dict)
+    models: dict[str, ModelSettings] = Field(default_factory=dict)
+    agents: dict[str, AgentSettings] = Field(default_factory=dict)
+    actions: dict[str, ActionSettings] = Field(default_factory=dict)
+    channels: dict[str, ChannelSettings] = Field(default_factory=dict)
 
     @property
     def address(self) -> tuple[str, int]:

@@ -26,7 +26,8 @@ THREADS = 6
 _PREPARE = f"""
 SELECT clock_timestamp(), set_config('search_path', '{SCHEMA}', true), set_config('TimeZone', 'UTC', true),
        set_config('statement_timeout', %(statement)s, true), set_config('lock_timeout', %(lock)s, true),
-       set_config('idle_in_transaction_session_timeout', %(idle)s, true), set_config('jit', 'off', true)
+       set_config('idle_in_transaction_session_timeout', %(idle)s, true),
+       set_config('jit', 'off', true), set_config('wakegate.own', 'on', true)
 """
 
 

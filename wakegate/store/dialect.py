@@ -19,7 +19,7 @@ SQLITE_TIME = "strftime('%Y-%m-%d %H:%M:%f', {})"
 
 
 class _Native(UserDefinedType[str]):
-    """Text in Python and in SQLite; a type of its own in PostgreSQL, whose driver is set to load it as text."""
+    """A PostgreSQL type that the driver is set to load as text."""
 
     cache_ok = True
 
@@ -54,11 +54,12 @@ NOW = sa.bindparam("now", type_=TIME)
 class _Packed(sa.TypeDecorator[Any]):
     """Many values as one parameter, so that one cached statement serves a batch of any size."""
 
-    impl = sa.Text
+    impl = _Native
     cache_ok = True
 
     def __init__(self, names: tuple[str, ...] = ()) -> None:
-        super().__init__()
+        # Untyped, so that PostgreSQL reads it once, as a constant, and not again for each row.
+        super().__init__("unknown")
         self.names = names
 
     def process_bind_param(self, value: Any, dialect: Dialect) -> str:

@@ -28,7 +28,7 @@ user_routine = table(
             target_id initial_message notify_condition notify_channels last_run_status last_error hold
             last_outcome last_tier last_reason check_error run_error gate_memo lease""",
         JSON_TEXT: "starting_payload wake_configuration",
-        TIME: """start_at end_at next_run_at wake_at last_checked_at last_run_at last_woken_at
+        TIME: """start_at end_at next_run_at wake_at check_at last_checked_at last_run_at last_woken_at
             created_at updated_at saved_at leased_until""",
         INTEGER: "revision accepted_revision idle_checks failed_checks failed_runs",
         BOOLEAN: "has_ended",
@@ -39,11 +39,12 @@ user_routine_run = table(
     "user_routine_run",
     {
         ID: "id routine_id",
-        TEXT: "status cause target_type target_id envelope basis result_summary result_digest error_message lease",
-        TIME: "created_at ready_at started_at completed_at leased_until",
+        TEXT: """status cause target_type target envelope basis result_summary result_digest
+            error_message lease""",
+        TIME: "created_at ready_at started_at completed_at leased_until keep_until",
         INTEGER: "attempt input_tokens output_tokens",
         FLOAT: "cost_usd",
-        BOOLEAN: "by_error useful",
+        BOOLEAN: "by_cron by_error useful",
     },
 )
 
@@ -89,7 +90,8 @@ routine_status = table(
     "routine_status",
     {
         ID: "id user_id",
-        TEXT: "name state target_type target_id last_outcome last_tier last_reason last_run_status last_error",
+        TEXT: """name state target_type target_id last_outcome last_tier last_reason last_run_status
+            last_error""",
         TIME: "next_check_at last_checked_at last_run_at",
     },
 )

@@ -46,8 +46,8 @@ def upgrade() -> None:
                    (SELECT min(due_at) FROM nudge n
                     WHERE n.routine_id = r.id AND (n.due_at < r.next_run_at OR r.next_run_at IS NULL)),
                    next_run_at) END AS next_check_at,
-               last_checked_at, last_outcome, last_tier, last_reason, last_run_at, last_run_status, last_error,
-               target_type, target_id, user_id, id
+               last_checked_at, last_outcome, last_tier, last_reason, last_run_at, last_run_status,
+               last_error, target_type, target_id, user_id, id
         FROM user_routine r
     """)
 
@@ -64,7 +64,7 @@ def _routines() -> None:
     # One time that Python cannot hold, such as 'infinity', would fail the whole batch that reads it.
     in_range = (
         sa.CheckConstraint(f"{name} BETWEEN '0100-01-01' AND '9999-12-31'", name=f"{name} is a finite time")
-        for name in ("start_at", "end_at", "next_run_at", "wake_at")
+        for name in ("start_at", "end_at", "next_run_at", "wake_at", "check_at")
         if on_postgres()
     )
     op.create_table(
@@ -88,7 +88,14 @@ def _routines() -> None:
         Column("notify_channels", Text),
         *(
             Column(name, TIME)
-            for name in ("next_run_at", "wake_at", "last_checked_at", "last_run_at", "last_woken_at")
+            for name in (
+                "next_run_at",
+                "wake_at",
+                "check_at",
+                "last_checked_at",
+                "last_run_at",
+                "last_woken_at",
+            )
         ),
         *(
             Column(name, Text)
@@ -144,14 +151,14 @@ def _runs() -> None:
         reference("routine_id", "user_routine"),
         one_of("status", "Pending", "Running", "Success", "Failed", "Cancelled"),
         counter("attempt"),
-        *(Column(name, Text, nullable=False) for name in ("cause", "target_type", "target_id")),
+        *(Column(name, Text, nullable=False) for name in ("cause", "target_type", "target")),
         *(stamp(name) for name in ("created_at", "ready_at")),
-        *(Column(name, TIME) for name in ("started_at", "completed_at", "leased_until")),
+        *(Column(name, TIME) for name in ("started_at", "completed_at", "leased_until", "keep_until")),
         *(Column(name, Text) for name in ("result_summary", "result_digest", "error_message", "lease")),
         *(counter(name) for name in ("input_tokens", "output_tokens")),
         Column("cost_usd", sa.Double, nullable=False, server_default="0"),
         Column("useful", sa.Boolean),
-        flag("by_error"),
+        *(flag(name) for name in ("by_cron", "by_error")),
         *(Column(name, Text, nullable=False) for name in ("envelope", "basis")),
     )
     live = "status IN ('Pending', 'Running')"
@@ -159,9 +166,10 @@ def _runs() -> None:
     index(
         "user_routine_run_ready",
         "user_routine_run",
-        "target_type, target_id, ready_at",
+        "target, ready_at",
         where="status = 'Pending'",
     )
+    index("user_routine_run_leased", "user_routine_run", "leased_until", where="status = 'Running'")
     index("user_routine_run_routine", "user_routine_run", "routine_id, created_at")
     index("user_routine_run_created", "user_routine_run", "created_at")
     index("user_routine_run_by_error", "user_routine_run", "created_at", where="by_error")
@@ -191,7 +199,7 @@ def _requests() -> None:
         "nudge",
         serial_key(),
         Column("routine_id", ID, nullable=False),
-        one_of("cause", "change", "signal", "manual", "schedule", "forced"),
+        one_of("cause", "change", "signal", "manual"),
         *(stamp(name) for name in ("first_at", "last_at", "due_at")),
         sqlite_autoincrement=True,
     )

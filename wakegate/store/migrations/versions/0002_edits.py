@@ -17,7 +17,7 @@ PLAIN = (
 JSON = ("starting_payload", "wake_configuration")
 DEFINITION = (*PLAIN, *JSON)
 OWNER = ("name", "email", "timezone", "is_active", "db_role")
-TIMES = ("start_at", "end_at", "next_run_at", "wake_at")
+TIMES = ("start_at", "end_at", "next_run_at", "wake_at", "check_at")
 
 
 def upgrade() -> None:
@@ -65,10 +65,12 @@ def _postgres() -> None:
         END IF;
         RETURN NEW;
     END"""
-    record = f"""DECLARE actor text := coalesce(nullif(current_setting('wakegate.actor', true), ''), session_user);
+    record = f"""DECLARE
+        actor text := coalesce(nullif(current_setting('wakegate.actor', true), ''), session_user);
     BEGIN
         IF TG_OP = 'UPDATE' AND actor LIKE 'agent:%' AND NOT {_differ((*PLAIN, "starting_payload"))}
-           AND coalesce(nullif(OLD.wake_configuration, 'null'), '{{}}') {state} = NEW.wake_configuration {state} THEN
+           AND coalesce(nullif(OLD.wake_configuration, 'null'), '{{}}') {state}
+               = NEW.wake_configuration {state} THEN
             RETURN NULL;
         END IF;
         INSERT INTO routine_revision (routine_id, changed_by, old_definition, new_definition)
@@ -102,6 +104,9 @@ def _postgres() -> None:
         _function("note_owner_edit", owner),
         _function("drop_repeated_signal", dedupe),
         _function("nudge_for_signals", nudge),
+        _function("announce", f"BEGIN {notify} RETURN NULL; END"),
+        "CREATE TRIGGER announce AFTER UPDATE OF next_run_at ON user_routine FOR EACH STATEMENT "
+        "WHEN (current_setting('wakegate.own', true) IS DISTINCT FROM 'on') EXECUTE FUNCTION announce()",
         f"CREATE TRIGGER note_edit BEFORE {edited} EXECUTE FUNCTION note_edit()",
         f"CREATE TRIGGER record_edit AFTER {edited} EXECUTE FUNCTION record_revision()",
         "CREATE TRIGGER record_life AFTER INSERT OR DELETE ON user_routine FOR EACH ROW "
@@ -119,7 +124,8 @@ def _sqlite() -> None:
     def definition(row: str) -> str:
         plain = (f"'{name}', CAST({row}.{name} AS text)" for name in PLAIN)
         parsed = (
-            f"'{name}', json(iif(json_valid({row}.{name}), {row}.{name}, json_quote(CAST({row}.{name} AS text))))"
+            f"'{name}', json(iif(json_valid({row}.{name}), {row}.{name}, "
+            f"json_quote(CAST({row}.{name} AS text))))"
             for name in JSON
         )
         return f"json_object({', '.join((*plain, *parsed))})"
@@ -150,7 +156,8 @@ def _sqlite() -> None:
             WHERE id = NEW.id;
             {record("NEW", definition("OLD"), definition("NEW"), only_state)}
         END""",
-        f"CREATE TRIGGER record_insert AFTER INSERT ON user_routine BEGIN {record('NEW', 'NULL', definition('NEW'))} END",
+        f"CREATE TRIGGER record_insert AFTER INSERT ON user_routine "
+        f"BEGIN {record('NEW', 'NULL', definition('NEW'))} END",
         # The sqlite3 shell ignores foreign keys unless asked, so the cascade is repeated here.
         f"""CREATE TRIGGER record_delete AFTER DELETE ON user_routine BEGIN
             {record("OLD", definition("OLD"), "NULL")}
@@ -160,7 +167,8 @@ def _sqlite() -> None:
         END""",
         *(
             f"""CREATE TRIGGER note_owner_{event.lower()} AFTER {event} ON app_user BEGIN
-                UPDATE user_routine SET revision = revision + 1, lease = NULL, leased_until = NULL, hold = NULL
+                UPDATE user_routine SET revision = revision + 1,
+                    lease = NULL, leased_until = NULL, hold = NULL
                 WHERE user_id = OLD.id;
             END"""
             for event in ("UPDATE", "DELETE")
@@ -175,7 +183,8 @@ def _sqlite() -> None:
     )
     for name, event in (("insert", "INSERT"), ("update", f"UPDATE OF {', '.join(TIMES)}")):
         run(f"""CREATE TRIGGER tidy_times_on_{name} AFTER {event} ON user_routine WHEN {untidy} BEGIN
-            SELECT RAISE(ABORT, 'write times as 2030-01-31 09:00:00, in UTC or with an offset') WHERE {unreadable};
+            SELECT RAISE(ABORT, 'write times as 2030-01-31 09:00:00, in UTC or with an offset')
+            WHERE {unreadable};
             UPDATE user_routine SET {", ".join(f"{each} = {SQLITE_TIME.format(each)}" for each in TIMES)}
             WHERE id = NEW.id;
         END""")

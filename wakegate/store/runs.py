@@ -1,0 +1,231 @@
+"""The `user_routine_run` rows that carry wakes to their end.
+
+A run that is Running without a lease waits for its callback, until `leased_until`.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from datetime import datetime, timedelta
+from functools import cache
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from wakegate.store import claims
+from wakegate.store.database import Tx
+from wakegate.store.dialect import NOW, TIME, among, batch, columns_of, insert_batch
+from wakegate.store.leases import UNTIL, locked
+from wakegate.store.tables import user_routine, user_routine_run
+
+run = user_routine_run.c
+
+PENDING = sa.text("user_routine_run.status = 'Pending'")
+RUNNING = sa.text("user_routine_run.status = 'Running'")
+LIVE = sa.text("user_routine_run.status IN ('Pending', 'Running')")
+
+
+class New(NamedTuple):
+    id: str
+    routine_id: str
+    cause: str
+    target_type: str
+    target: str
+    created_at: datetime
+    ready_at: datetime
+    keep_until: datetime | None
+    by_cron: bool
+    by_error: bool
+    envelope: str
+    basis: str
+
+
+class Run(NamedTuple):
+    id: str
+    routine_id: str
+    status: str
+    attempt: int
+    lease: str | None
+    leased_until: datetime | None
+    cause: str
+    target_type: str
+    target: str
+    created_at: datetime
+    started_at: datetime | None
+    error_message: str | None
+    basis: str
+
+
+class Settled(NamedTuple):
+    id: str
+    status: str
+    attempt: int
+    ready_at: datetime | None = None
+    leased_until: datetime | None = None
+    completed_at: datetime | None = None
+    error_message: str | None = None
+    result_summary: str | None = None
+    result_digest: str | None = None
+    useful: bool | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost_usd: float = 0
+
+
+_RUNS = sa.select(*(run[name] for name in Run._fields))
+
+
+def add(tx: Tx, runs: Sequence[New]) -> None:
+    insert_batch(tx.conn, user_routine_run, New._fields, runs)
+
+
+def targets_with_work(tx: Tx, targets: Collection[str]) -> list[str]:
+    return list(tx.run(_targets_with_work(tx.postgres), rows=[(each,) for each in targets]).scalars())
+
+
+@cache
+def _targets_with_work(postgres: bool) -> sa.Executable:
+    given = batch(postgres, columns_of(user_routine_run, "target"))
+    oldest = (
+        sa.select(sa.func.min(run.ready_at)).where(PENDING, run.target == given.c.target).scalar_subquery()
+    )
+    return sa.select(given.c.target).where(oldest <= NOW).order_by(oldest)
+
+
+def claim_ready(
+    tx: Tx, target: str, lease: str, seconds: float, limit: int, ready_by: datetime
+) -> list[tuple[Run, str]]:
+    """Start attempts, and return them with their envelopes. The runs of paused and held routines wait."""
+    until = tx.now + timedelta(seconds=seconds)
+    found = tx.run(_CLAIM_READY, wanted=target, token=lease, until=until, most=limit, ready_by=ready_by)
+    return [(Run._make(row[1:]), row[0]) for row in found.all()]
+
+
+IN_SERVICE = (
+    sa.select(sa.and_(user_routine.c.status == "Active", claims.ACCEPTED))
+    .where(user_routine.c.id == run.routine_id)
+    .scalar_subquery()
+)
+_READY = (
+    sa.select(run.id)
+    .where(PENDING, run.target == sa.bindparam("wanted"), IN_SERVICE)
+    .where(run.ready_at <= sa.bindparam("ready_by", type_=TIME))
+    .order_by(run.ready_at)
+    .limit(sa.bindparam("most"))
+)
+_CLAIM_READY = (
+    sa.update(user_routine_run)
+    .where(run.id.in_(sa.select(locked(_READY, user_routine_run).c.id)))
+    .values(status="Running", attempt=run.attempt + 1, started_at=sa.func.coalesce(run.started_at, NOW))
+    .values(lease=sa.bindparam("token"), leased_until=UNTIL)
+    .returning(run.envelope, *_RUNS.selected_columns)
+)
+
+
+def find(tx: Tx, ids: Collection[str], *, lock: bool = False) -> dict[str, Run]:
+    """With `lock`, only those that nobody else has locked."""
+    found = tx.run(_find(tx.postgres, lock), ids=ids).all() if ids else ()
+    return {row[0]: Run._make(row) for row in found}
+
+
+@cache
+def _find(postgres: bool, lock: bool) -> sa.Executable:
+    select = _RUNS.where(among(postgres, run.id))
+    return select.with_for_update(skip_locked=True, key_share=True) if lock else select
+
+
+def settle(tx: Tx, settled: Sequence[Settled]) -> None:
+    """End the attempts of runs that this transaction has locked."""
+    if settled:
+        tx.run(_settle(tx.postgres), rows=settled)
+
+
+@cache
+def _settle(postgres: bool) -> sa.Executable:
+    given = batch(postgres, columns_of(user_routine_run, *Settled._fields))
+    update = sa.update(user_routine_run).where(run.id == given.c.id)
+    update = update.values({name: given.c[name] for name in Settled._fields[1:]})
+    return update.values(lease=sa.null(), ready_at=sa.func.coalesce(given.c.ready_at, run.ready_at))
+
+
+def checkpoint(tx: Tx, run_id: str, basis: str, deadline: datetime) -> None:
+    waits = sa.and_(RUNNING, run.lease.is_(None))
+    until = sa.case((waits, sa.literal(deadline, TIME)), else_=run.leased_until)
+    tx.run(sa.update(user_routine_run).where(run.id == run_id).values(basis=basis, leased_until=until))
+
+
+def revive(tx: Tx, run_id: str, target_type: str, target: str, basis: str) -> None:
+    again = (
+        sa.update(user_routine_run).where(run.id == run_id).values(status="Pending", attempt=0, ready_at=NOW)
+    )
+    tx.run(again.values(completed_at=None, target_type=target_type, target=target, basis=basis))
+
+
+def rescue_expired(tx: Tx) -> int:
+    """Make ready again the runs of replicas that died or stalled."""
+    expired = sa.select(run.id).where(RUNNING, run.leased_until < NOW, run.lease.is_not(None))
+    rescue = sa.update(user_routine_run).where(run.id.in_(sa.select(locked(expired, user_routine_run).c.id)))
+    cause = "the daemon that held this run stopped answering"
+    rescue = rescue.values(status="Pending", lease=None, leased_until=None, error_message=cause)
+    return len(tx.run(rescue.returning(run.id)).all())
+
+
+def past_callback(tx: Tx) -> list[Run]:
+    overdue = _RUNS.where(RUNNING, run.leased_until < NOW, run.lease.is_(None)).limit(5000)
+    return list(map(Run._make, tx.run(overdue)))
+
+
+def redirect(tx: Tx, targets: Mapping[str, tuple[str, str]]) -> None:
+    """Point runs at the type and key of the target that their routines now name."""
+    if targets:
+        given = batch(tx.postgres, columns_of(user_routine_run, "id", "target_type", "target"))
+        moved = sa.update(user_routine_run).where(run.id == given.c.id, run.target != given.c.target)
+        moved = moved.values(target_type=given.c.target_type, target=given.c.target)
+        tx.run(moved, rows=[(each, *target) for each, target in targets.items()])
+
+
+def routines_waiting_for_others(tx: Tx, targets: Collection[str]) -> list[str]:
+    """The routines, still in service, of pending runs whose target is none of these."""
+    select = sa.select(run.routine_id).where(
+        PENDING, ~among(tx.postgres, run.target).self_group(), IN_SERVICE
+    )
+    return list(tx.run(select, ids=targets).scalars())
+
+
+def routines_left_waiting(tx: Tx) -> list[str]:
+    """Those whose live run was ended or deleted in plain SQL."""
+    live = user_routine.c.live_run_id
+    left = sa.select(user_routine.c.id).where(live.is_not(None), ~sa.exists().where(run.id == live, LIVE))
+    return list(tx.run(left.with_for_update(skip_locked=True, key_share=True)).scalars())
+
+
+def wakes_since(tx: Tx, since: Mapping[str, datetime]) -> dict[str, list[tuple[datetime, bool]]]:
+    """For each routine, newest first: when it was woken, and whether by its cron."""
+    found = defaultdict(list)
+    for routine_id, *wake in tx.run(_wakes_since(tx.postgres), rows=since.items()) if since else ():
+        found[routine_id].append((wake[0], wake[1]))
+    return found
+
+
+@cache
+def _wakes_since(postgres: bool) -> sa.Executable:
+    given = batch(postgres, columns_of(user_routine_run, "routine_id", "created_at"))
+    recent = (run.routine_id == given.c.routine_id) & (run.created_at > given.c.created_at)
+    select = sa.select(run.routine_id, run.created_at, run.by_cron).join_from(given, user_routine_run, recent)
+    return select.where(run.cause != "manual").order_by(run.created_at.desc())
+
+
+def error_wakes_since(tx: Tx, since: datetime) -> list[datetime]:
+    """Oldest first. Other replicas that ask wait until this transaction ends."""
+    if tx.postgres:
+        tx.conn.exec_driver_sql("SELECT pg_advisory_xact_lock(hashtext('wakegate error wakes'))")
+    select = sa.select(run.created_at).where(sa.text("by_error"), run.created_at > since)
+    return list(tx.run(select.order_by(run.created_at)).scalars())
+
+
+def latest_success(tx: Tx, routine_id: str) -> tuple[datetime, str | None] | None:
+    """When the routine's latest successful wake was decided, and the digest of its result."""
+    select = sa.select(run.created_at, run.result_digest).where(
+        run.routine_id == routine_id, run.status == "Success"
+    )
+    found = tx.run(select.order_by(run.created_at.desc()).limit(1)).first()
+    return (found[0], found[1]) if found else None
