@@ -61,7 +61,7 @@ def _as_text(value: Any) -> str:
 
 def _usable(given: JsonValue) -> JsonValue:
     # TOML has no null and the environment no tables, so JSON text is accepted too.
-    template: JsonValue = from_json(given) if isinstance(given, str) else given
+    template = from_json(given) if isinstance(given, str) and not _REFERENCE.fullmatch(given) else given
     fill(template, {})
     return template
 

@@ -31,7 +31,7 @@ _KINDS: dict[str, tuple[str, Callable[[Any, "Targets", str, Any], Target]]] = {
     "command": ("command", lambda module, _, __, own: module.CommandTarget(own)),
     "mcp": ("mcp", lambda module, _, __, own: module.McpTarget(own)),
     "temporal": ("temporal", lambda module, _, __, own: module.TemporalTarget(own)),
-    "a2a": ("a2a", lambda module, targets, _, own: module.A2aTarget(own, targets.store)),
+    "a2a": ("a2a", lambda module, targets, name, own: module.A2aTarget(name, own, targets.store)),
     "loop": ("loop.target", lambda module, targets, name, _: module.LoopTarget(name, targets)),
     "prompt": ("prompt", lambda module, targets, *_: module.PromptTarget(targets.settings, targets.models)),
 }

@@ -1,4 +1,4 @@
-"""What a loop agent may use for one routine: the settings set the bounds, and `targetOptions` choose within."""
+"""What a loop agent may use for one routine: `targetOptions` choose within the bounds of the settings."""
 
 from collections.abc import Iterable
 

@@ -15,7 +15,8 @@ def upgrade() -> None:
     op.create_table(
         "conversation",
         sa.Column("routine_id", ID, primary_key=True),
-        sa.Column("parties", sa.Text, nullable=False),
+        sa.Column("agent", sa.Text, primary_key=True),
+        sa.Column("user_id", ID),
         sa.Column("content", sa.Text, nullable=False),
         stamp("updated_at"),
     )

@@ -1,0 +1,39 @@
+"""What a routine and an agent carry from one wake to the next."""
+
+import sqlalchemy as sa
+
+from wakegate.store.database import Tx
+from wakegate.store.dialect import ID, TIME, insert
+from wakegate.store.tables import TEXT, table, user_routine, user_routine_run
+
+conversation = table("conversation", {ID: "routine_id user_id", TEXT: "agent content", TIME: "updated_at"})
+
+
+def load(tx: Tx, routine_id: str, agent: str, owner_id: str | None) -> str | None:
+    """A routine that was given to another owner starts afresh: the old one may have seen more."""
+    wanted = sa.select(conversation.c.content).where(
+        conversation.c.routine_id == routine_id,
+        conversation.c.agent == agent.casefold(),
+        conversation.c.user_id == owner_id,
+    )
+    return tx.conn.scalar(wanted)
+
+
+def save(
+    tx: Tx, routine_id: str, agent: str, owner_id: str | None, content: str, *, run_id: str, attempt: int
+) -> bool:
+    """False, and nothing is saved, when the run has ended or a later attempt has taken over."""
+    run = user_routine_run.c
+    overtaken = sa.or_(run.attempt > attempt, run.status.in_(("Success", "Failed", "Cancelled")))
+    if tx.conn.scalar(sa.select(sa.exists().where(run.id == run_id, overtaken))):
+        return False
+    values = {"user_id": owner_id, "content": content, "updated_at": tx.now}
+    new = insert(tx.postgres, conversation).values(routine_id=routine_id, agent=agent.casefold(), **values)
+    tx.conn.execute(new.on_conflict_do_update(index_elements=["routine_id", "agent"], set_=values))
+    return True
+
+
+def prune_orphans(tx: Tx) -> int:
+    """Delete the conversations of routines that are gone."""
+    orphaned = ~sa.exists().where(user_routine.c.id == conversation.c.routine_id)
+    return tx.conn.execute(sa.delete(conversation).where(orphaned)).rowcount

@@ -1,0 +1,63 @@
+"""Start a Temporal workflow whose id is the wakeId, with the envelope as its one argument."""
+
+from pydantic_core import from_json, to_json
+from temporalio.client import Client, WorkflowFailureError
+from temporalio.common import WorkflowIDConflictPolicy, WorkflowIDReusePolicy
+from temporalio.exceptions import (
+    ApplicationError,
+    CancelledError,
+    TerminatedError,
+    WorkflowAlreadyStartedError,
+)
+
+from wakegate.settings.targets import TemporalSettings
+from wakegate.targets.protocol import Accepted, Failed, Replied, Result, Wake
+
+
+class TemporalTarget:
+    def __init__(self, settings: TemporalSettings) -> None:
+        self._settings = settings
+        self._client: Client | None = None
+
+    async def deliver(self, wake: Wake) -> Result:
+        settings, client = self._settings, await self._connected()
+        try:
+            # A retry joins the workflow if it runs or has completed, and starts it again only if it failed.
+            workflow = await client.start_workflow(
+                settings.workflow,
+                from_json(wake.body),
+                id=wake.id,
+                task_queue=settings.task_queue,
+                id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+                id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE_FAILED_ONLY,
+            )
+        except WorkflowAlreadyStartedError:
+            workflow = client.get_workflow_handle(wake.id)
+        if settings.completion == "callback":
+            return Accepted()
+        if not settings.wait:
+            return Replied(f"started workflow {wake.id}".encode())
+        try:
+            result = await workflow.result()
+        except WorkflowFailureError as error:
+            cause = error.cause
+            # Whoever stopped a workflow does not want it started again.
+            stopped = isinstance(cause, CancelledError | TerminatedError)
+            hopeless = isinstance(cause, ApplicationError) and cause.non_retryable
+            return Failed(f"the workflow failed: {cause.__cause__ or cause}", retry=not (stopped or hopeless))
+        if result is None or isinstance(result, str):
+            return Replied((result or "").encode())
+        return Replied(to_json(result))
+
+    async def close(self) -> None:
+        """The SDK closes a connection when nothing refers to it."""
+        self._client = None
+
+    async def _connected(self) -> Client:
+        if self._client is None:
+            settings = self._settings
+            key = settings.api_key.get_secret_value() if settings.api_key else None
+            self._client = await Client.connect(
+                settings.address, namespace=settings.namespace, api_key=key, tls=settings.tls
+            )
+        return self._client
