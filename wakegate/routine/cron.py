@@ -55,7 +55,7 @@ def zone_named(name: str) -> ZoneInfo:
 
 def in_words(expression: str) -> str:
     """The expression in English: "At 09:00 on Monday through Friday"."""
-    return _walls(expression, datetime(2000, 1, 1)).explain()
+    return _walls(expression, datetime(2000, 1, 1, tzinfo=UTC)).explain()
 
 
 @cache

@@ -1,0 +1,1 @@
+"""The tier 1 expression language. `program` is its public face."""

@@ -1,0 +1,283 @@
+"""Checks the tree of either spelling, and lowers it to the few nodes that the evaluator runs.
+
+No attribute access is left in the result, and a function is only ever the callback of an array's method.
+"""
+
+import ast
+import inspect
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from wakegate.routine.context import VARIABLES
+from wakegate.routine.errors import did_you_mean
+from wakegate.routine.expression import shapes
+from wakegate.routine.expression.library import FUNCTIONS, METHODS, SYNTAX
+from wakegate.routine.expression.numeric import CONSTANTS
+from wakegate.routine.expression.operators import OPERATORS
+from wakegate.routine.expression.patterns import Pattern
+from wakegate.routine.expression.run import refusal
+from wakegate.routine.expression.shapes import COMPUTED, UNKNOWN, Shape
+from wakegate.routine.expression.syntax import (
+    MAX_DEPTH,
+    TOO_DEEP,
+    bind,
+    call,
+    callback,
+    constant,
+    name,
+    placed,
+    placed_like,
+)
+from wakegate.routine.expression.values import UNDEFINED
+
+_WORDS = {"true": True, "false": False, "null": None, "True": True, "False": False, "None": None}
+_CONSTANTS = _WORDS | CONSTANTS | {"undefined": UNDEFINED}
+_NAMESPACES = {each.partition(".")[0] for each in FUNCTIONS if "." in each}
+_MUTATING = {"push", "pop", "shift", "unshift", "splice", "fill", "append", "extend", "clear", "update"}
+_COUNTING = (ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.Pow)
+
+
+@dataclass(frozen=True, slots=True)
+class Path:
+    """A variable, the keys written after it, and where that stands in the text."""
+
+    keys: tuple[Any, ...]
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, slots=True)
+class Lowered:
+    node: ast.expr
+    shape: Shape = UNKNOWN
+    path: Path | None = None
+
+
+class Lowering:
+    def __init__(self, aliases: tuple[str, ...], is_python: bool) -> None:
+        self._aliases, self._is_python = aliases, is_python
+        self._scope: ChainMap[str, Lowered] = ChainMap()
+        self._numbers, self._depth = count(), 0
+        self.paths: set[Path] = set()
+
+    def lower(self, node: ast.expr) -> Lowered:
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            raise refusal(node.col_offset, TOO_DEEP)
+        lowered = self._lower(node)
+        placed_like(lowered.node, node)
+        self._depth -= 1
+        return lowered
+
+    def _lower(self, node: ast.expr) -> Lowered:
+        match node:
+            case ast.Constant(value=Pattern()):
+                raise refusal(node.col_offset, "a regular expression goes with test(), match() or replace()")
+            case ast.Constant():
+                return Lowered(node)
+            case ast.Name():
+                return self._variable(node)
+            case ast.Attribute() if dotted := self._dotted(node):
+                if dotted not in CONSTANTS:
+                    raise refusal(node.col_offset, f"{dotted} is no value{did_you_mean(dotted, CONSTANTS)}")
+                return Lowered(constant(CONSTANTS[dotted]))
+            case ast.Attribute(value=holder, attr=key):
+                if key in ("constructor", "prototype") or (key.startswith("__") and key.endswith("__")):
+                    raise refusal(
+                        _point(node), f'{key} is not available (for data of that name, write ["{key}"])'
+                    )
+                return self._member(node, self.lower(holder), constant(key))
+            case ast.Subscript(value=holder, slice=key):
+                return self._member(node, self.lower(holder), self.lower(key).node)
+            case ast.Call():
+                return self._call(node)
+            case ast.List(elts=items):
+                return Lowered(self._invoke("<array>", self._arguments(items)))
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)) if number:
+                return Lowered(constant(-number))
+            case ast.UnaryOp(op=ast.Not() | ast.USub() | ast.UAdd()):
+                return Lowered(ast.UnaryOp(node.op, self.lower(node.operand).node))
+            case ast.BinOp() if type(node.op) in OPERATORS:
+                left, right = self._operands([node.left, node.right], [node.op])
+                return Lowered(ast.BinOp(left, node.op, right))
+            case ast.Compare():
+                first, *others = self._operands([node.left, *node.comparators], node.ops)
+                return Lowered(ast.Compare(first, node.ops, others))
+            case ast.BoolOp():
+                choices = [self.lower(each) for each in node.values]
+                shape = UNKNOWN if isinstance(node.op, ast.And) else choices[0].shape
+                return Lowered(ast.BoolOp(node.op, [each.node for each in choices]), shape)
+            case ast.IfExp():
+                return self._choice(node)
+            case ast.NamedExpr(target=target):
+                value = self.lower(node.value)
+                return Lowered(bind(self._declare(target.id, value.shape, value.path), value.node))
+            case ast.Lambda():
+                raise refusal(
+                    node.col_offset, "a function can only be given to a method such as some() or map()"
+                )
+            case ast.BinOp() | ast.UnaryOp():
+                raise refusal(node.col_offset, "bitwise operators are not supported: use && and ||")
+        raise refusal(node.col_offset, "this construct is not supported")
+
+    def _declare(self, identifier: str, shape: Shape, path: Path | None = None) -> str:
+        unique = f"{identifier} {next(self._numbers)}"
+        self._scope[identifier] = Lowered(name(unique), shape, path)
+        return unique
+
+    def _variable(self, node: ast.Name) -> Lowered:
+        if local := self._scope.get(node.id):
+            return Lowered(name(ast.unparse(local.node)), local.shape, local.path)
+        if node.id in _CONSTANTS:
+            return Lowered(constant(_CONSTANTS[node.id]))
+        if node.id not in VARIABLES:
+            known = [*VARIABLES, *_WORDS, *filter(str.isidentifier, self._scope)]
+            raise refusal(node.col_offset, f'no variable is named "{node.id}"{did_you_mean(node.id, known)}')
+        path = Path((node.id,), node.col_offset, node.end_col_offset or 0)
+        self.paths.add(path)
+        return Lowered(node, shapes.OF_VARIABLE.get(node.id, UNKNOWN), path)
+
+    def _dotted(self, node: ast.Attribute) -> str | None:
+        holder = node.value
+        is_global = isinstance(holder, ast.Name) and holder.id in _NAMESPACES and holder.id not in self._scope
+        return f"{ast.unparse(holder)}.{node.attr}" if is_global else None
+
+    def _member(self, node: ast.Attribute | ast.Subscript, holder: Lowered, key: ast.expr) -> Lowered:
+        written: Any = key.value if isinstance(key, ast.Constant) else COMPUTED
+        shape = shapes.of_member(holder.shape, written, self._aliases, _point(node))
+        if isinstance(written, str):
+            reader = "<column>" if holder.shape == shapes.ROW else "<member>"
+        else:
+            reader = "<member from end>" if self._is_python or written is not COMPUTED else "<member>"
+        path = None
+        if holder.path and written is not COMPUTED and reader != "<column>":
+            path = Path((*holder.path.keys, written), node.col_offset, node.end_col_offset or 0)
+            self.paths.discard(holder.path)
+            self.paths.add(path)
+        return Lowered(placed(call(reader, holder.node, key), _point(node), 0), shape, path)
+
+    def _operands(self, nodes: list[ast.expr], operators: Sequence[ast.AST]) -> list[ast.expr]:
+        operands = [self.lower(each) for each in nodes]
+        with_number = any(
+            isinstance(each, ast.Constant) and type(each.value) in (int, float) for each in nodes
+        )
+        if with_number or all(isinstance(each, _COUNTING) for each in operators):
+            for node, operand in zip(nodes, operands, strict=True):
+                if not isinstance(operators[0], ast.In | ast.NotIn):
+                    shapes.check_is_no_container(operand.shape, node.col_offset)
+        return [each.node for each in operands]
+
+    def _choice(self, node: ast.IfExp) -> Lowered:
+        test, body, other = self.lower(node.test), self.lower(node.body), self.lower(node.orelse)
+        made = ast.IfExp(call("<truth>", test.node), body.node, other.node)
+        is_optional_chain = isinstance(body.node, ast.Constant) and body.node.value is UNDEFINED
+        return Lowered(made, other.shape if is_optional_chain else UNKNOWN)
+
+    def _call(self, node: ast.Call) -> Lowered:
+        function = node.func
+        if isinstance(function, ast.Attribute) and not self._dotted(function):
+            return self._method(function, node.args)
+        if not isinstance(function, ast.Name | ast.Attribute):
+            raise refusal(node.col_offset, "only functions and methods that are named can be called")
+        called = ast.unparse(function)
+        if called not in SYNTAX:
+            if called not in FUNCTIONS or called in self._scope:
+                raise refusal(
+                    node.col_offset, f'no function is named "{called}"{did_you_mean(called, FUNCTIONS)}'
+                )
+            _check_arity(called, FUNCTIONS[called], node.args, 0, node.col_offset)
+        arguments = self._arguments(node.args)
+        subject = arguments[0].shape if arguments else UNKNOWN
+        shape = arguments[-1].shape if called == "<last>" else shapes.of_call(called, subject, UNKNOWN)
+        return Lowered(self._invoke(called, arguments), shape)
+
+    def _method(self, function: ast.Attribute, given: list[ast.expr]) -> Lowered:
+        called, offset = function.attr, _point(function)
+        if _is_pattern(function.value) and called == "test" and len(given) == 1:
+            return Lowered(call("<test>", function.value, self.lower(given[0]).node))
+        receiver = self.lower(function.value)
+        if called in _MUTATING:
+            raise refusal(
+                offset, f"{called}() changes its data, which an expression may not: use at() or slice()"
+            )
+        if called not in METHODS:
+            raise refusal(offset, f'no method is named "{called}"{did_you_mean(called, METHODS)}')
+        _check_arity(called, METHODS[called], given, 1, offset)
+        # The library says by a parameter's name that it takes a callback or a pattern.
+        wants = [*inspect.signature(METHODS[called]).parameters, ""][1]
+        if given and wants == "callback":
+            first = [self._callback(given[0], called, shapes.of_item(receiver.shape))]
+        elif given and wants in ("pattern", "old") and _is_pattern(given[0]):
+            first = [Lowered(given[0])]
+        elif wants == "pattern":
+            raise refusal(offset, f"{called}() needs a regular expression, such as /urgent/i")
+        else:
+            first = []
+        arguments = first + self._arguments(given[len(first) :])
+        shape = shapes.of_call(called, receiver.shape, first[0].shape if first else UNKNOWN)
+        if called == "get" and receiver.shape in (shapes.DELTAS, shapes.DELTA):
+            key = given[0].value if isinstance(given[0], ast.Constant) else COMPUTED
+            shape = shapes.of_member(receiver.shape, key, self._aliases, given[0].col_offset)
+        caller = "<python method>" if self._is_python else "<method>"
+        return Lowered(
+            placed(self._invoke(caller, [Lowered(constant(called)), receiver, *arguments]), offset, 0), shape
+        )
+
+    def _callback(self, node: ast.expr, method: str, item: Shape) -> Lowered:
+        if isinstance(node, ast.Name | ast.Attribute) and (named := ast.unparse(node)) in FUNCTIONS:
+            node = placed_like(callback(["<item>"], call(named, name("<item>"))), node)
+        if not isinstance(node, ast.Lambda):
+            raise refusal(node.col_offset, f"{method}() needs a function, such as row => row.id > 0")
+        given = {"reduce": {1: item}, "sort": {0: item, 1: item}}.get(method, {0: item})
+        self._scope = self._scope.new_child()
+        parameters = enumerate(node.args.posonlyargs + node.args.args)
+        names = [self._declare(each.arg, given.get(index, UNKNOWN)) for index, each in parameters]
+        body = self.lower(node.body)
+        self._scope = self._scope.parents
+        return Lowered(callback(names, body.node), body.shape)
+
+    def _arguments(self, nodes: list[ast.expr]) -> list[Lowered]:
+        return [
+            Lowered(ast.Starred(self.lower(each.value).node))
+            if isinstance(each, ast.Starred)
+            else self.lower(each)
+            for each in nodes
+        ]
+
+    def _invoke(self, function: str, arguments: list[Lowered]) -> ast.expr:
+        nodes = [each.node for each in arguments]
+        if not any(isinstance(each, ast.Starred) for each in nodes):
+            return call(function, *nodes)
+        parts = (each.value if isinstance(each, ast.Starred) else call("<array>", each) for each in nodes)
+        return call("<apply>", constant(function), call("<spread>", *parts))
+
+
+def _is_pattern(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and isinstance(node.value, Pattern)
+
+
+def _point(node: ast.Attribute | ast.Subscript) -> int:
+    """Where the key stands, for an error to point at."""
+    if isinstance(node, ast.Subscript):
+        return node.slice.col_offset
+    return max(node.col_offset, (node.end_col_offset or 0) - len(node.attr))
+
+
+def _check_arity(
+    called: str, function: Callable[..., Any], given: list[ast.expr], implied: int, offset: int
+) -> None:
+    parameters = list(inspect.signature(function).parameters.values())[implied:]
+    is_variadic = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+    least = sum(each.default is each.empty for each in parameters) - is_variadic
+    plain = [each for each in given if not isinstance(each, ast.Starred)]
+    if len(plain) < len(given) and not (is_variadic and len(plain) >= least):
+        raise refusal(offset, f"{called}() cannot take spread arguments")
+    if len(plain) < least or (len(plain) > len(parameters) and not is_variadic):
+        most = "or more" if is_variadic else f"to {len(parameters)}"
+        takes = str(least) if least == len(parameters) else f"{least} {most}"
+        raise refusal(
+            offset, f"{called}() takes {takes} argument{'' if takes == '1' else 's'}, not {len(given)}"
+        )
