@@ -1,0 +1,156 @@
+"""Distinct watches. Routines that ask for the same rows with the same rights share one."""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cache
+from hashlib import blake2b
+from typing import Any, NamedTuple, Self
+
+import sqlalchemy as sa
+from pydantic_core import from_json
+
+from wakegate.store.database import Tx
+from wakegate.store.dialect import among, batch, columns_of, insert
+from wakegate.store.tables import BOOLEAN, INTEGER, TEXT, table
+
+watch = table(
+    "watch",
+    {
+        INTEGER: "id version changed_version total",
+        TEXT: "digest entity role spec mode state max_updated_at",
+        BOOLEAN: "is_invalid",
+    },
+)
+w = watch.c
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    """All that makes one watch differ from another."""
+
+    entity: str
+    """Its name, case-folded."""
+    filter: str = ""
+    columns: Sequence[str] = ()
+    ignore_actors: Sequence[str] = ()
+    diffs: bool = False
+    role: str | None = None
+    user_id: str | None = None
+    """The owner, where there is a role."""
+
+    @property
+    def text(self) -> str:
+        parts = (
+            self.entity,
+            self.filter,
+            self.columns,
+            self.ignore_actors,
+            self.diffs,
+            self.role,
+            self.user_id,
+        )
+        return json.dumps(parts, separators=(",", ":"))
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        entity, condition, columns, actors, *rest = from_json(text)
+        return cls(entity, condition, tuple(columns), tuple(actors), *rest)
+
+
+class Watch(NamedTuple):
+    id: int
+    entity: str
+    role: str | None
+    spec_text: str
+    version: int = 0
+    """How many scans have been saved."""
+    changed_version: int = 0
+    """The last of them that found a change."""
+    mode: str | None = None
+    """The scanner whose state this is."""
+    state: str | None = None
+    total: int = 0
+    max_updated_at_text: str = "null"
+    is_invalid: bool = False
+
+    @property
+    def spec(self) -> Spec:
+        """Parsed on each use, since a quiet scan has no need of it."""
+        return Spec.from_text(self.spec_text)
+
+    @property
+    def max_updated_at(self) -> Any:
+        return from_json(self.max_updated_at_text)
+
+
+COLUMNS = (
+    *(w.id, w.entity, w.role, w.spec, w.version, w.changed_version),
+    *(w.mode, w.state, w.total, w.max_updated_at, w.is_invalid),
+)
+_SAVED = ("id", "version", "changed_version", "mode", "state", "total", "max_updated_at")
+
+
+def ensure(tx: Tx, specs: Collection[Spec]) -> dict[str, int]:
+    """The ids of these watches by their `Spec.text`. They cannot be retired until the transaction ends."""
+    texts = {spec.text: spec for spec in specs}
+    # In one order, so that two replicas that make the same watches cannot deadlock.
+    rows = sorted(
+        (blake2b(t.encode(), digest_size=16).hexdigest(), s.entity, s.role, t) for t, s in texts.items()
+    )
+    ids: dict[str, int] = {}
+    # A watch that is retired between the two statements is made anew.
+    while rows := [row for row in rows if row[3] not in ids]:
+        tx.run(_create(tx.postgres), rows=rows)
+        found = sa.select(w.spec, w.id).where(among(tx.postgres, w.digest))
+        for text, watch_id in tx.run(
+            found.with_for_update(read=True, key_share=True), ids=[r[0] for r in rows]
+        ):
+            ids[text] = watch_id
+    return ids
+
+
+@cache
+def _create(postgres: bool) -> sa.Executable:
+    names = ("digest", "entity", "role", "spec")
+    given = sa.select(batch(postgres, columns_of(watch, *names))).where(sa.true())
+    return insert(postgres, watch).from_select(names, given).on_conflict_do_nothing()
+
+
+def advance(tx: Tx, scanned: Sequence[Watch]) -> set[int]:
+    """Save the watches that are still at the version before the given one, and return their ids."""
+    if tx.postgres and len(scanned) > 1:
+        tx.run(_lock(), ids=[each.id for each in scanned])
+    rows = [
+        (e.id, e.version, e.changed_version, e.mode, e.state, e.total, e.max_updated_at_text) for e in scanned
+    ]
+    return set(tx.run(_advance(tx.postgres), rows=rows).scalars())
+
+
+@cache
+def _lock() -> sa.Executable:
+    # In one order, so that two scans of overlapping watches cannot deadlock.
+    return sa.select(w.id).where(among(True, w.id)).order_by(w.id).with_for_update(key_share=True)
+
+
+@cache
+def _advance(postgres: bool) -> sa.Executable:
+    given = batch(postgres, columns_of(watch, *_SAVED))
+    unmoved = (w.id == given.c.id) & (w.version == given.c.version - 1) & w.digest.is_not(None)
+    return (
+        sa.update(watch).where(unmoved).values({name: given.c[name] for name in _SAVED[1:]}).returning(w.id)
+    )
+
+
+def mark_invalid(tx: Tx, watch_ids: Collection[int], is_invalid: bool) -> None:
+    if watch_ids:
+        free = (
+            sa.select(w.id).where(among(tx.postgres, w.id)).with_for_update(key_share=True, skip_locked=True)
+        )
+        tx.run(sa.update(watch).where(w.id.in_(free)).values(is_invalid=is_invalid), ids=watch_ids)
+
+
+def of_entity(tx: Tx, entity: str) -> list[Watch]:
+    """Every watch of an entity that is still scanned."""
+    live = (w.entity == entity.casefold()) & w.digest.is_not(None)
+    return [Watch(*row) for row in tx.run(sa.select(*COLUMNS).where(live))]

@@ -1,0 +1,91 @@
+"""An entity of the settings, resolved against its source."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import blake2b
+
+from wakegate.routine.errors import Invalid, did_you_mean
+from wakegate.settings.sources import EntitySettings
+from wakegate.watch.errors import SourceError
+from wakegate.watch.sources.dialect import Dialect
+from wakegate.watch.sources.table import Column, Table, pick
+
+
+@dataclass(frozen=True, eq=False)
+class Entity:
+    """It stays the same object for as long as its table keeps its shape, so it can key a cache."""
+
+    name: str
+    settings: EntitySettings
+    dialect: Dialect
+    table: Table
+    role: str | None
+    columns: tuple[Column, ...]
+    """All that a routine may see or filter on: those of the settings that the role can select."""
+    key: tuple[Column, ...]
+    updated_at: Column | None
+
+    @cached_property
+    def sql(self) -> str:
+        """The table's quoted and qualified name."""
+        return self.dialect.table(self.table)
+
+    @cached_property
+    def key_sql(self) -> str:
+        return self.dialect.key(self.key)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(repr((self.table, self.columns, self.key, self.updated_at)), 6)
+
+    @property
+    def shown_updated_at(self) -> Column | None:
+        """The updated-at column, unless the settings hide it."""
+        return self.updated_at if self.settings.updated_at or self.updated_at in self.columns else None
+
+    def column(self, name: str) -> Column:
+        """A visible column, in any case. A hidden one is refused in the same words as a missing one."""
+        found = pick(name, self.columns, lambda each: each.name)
+        if len(found) == 1:
+            return found[0]
+        hint = did_you_mean(name, (each.name for each in self.columns))
+        raise Invalid(f'entity "{self.name}" has no visible column named "{name}"{hint}')
+
+    def watched(self, names: Sequence[str]) -> tuple[Column, ...]:
+        """The key, and the columns whose differences count for these `watchColumns`."""
+        try:
+            chosen = [self.column(name) for name in names] or self.columns
+        except Invalid as error:
+            raise Invalid(f"watchColumns: {error}") from None
+        return tuple(dict.fromkeys((*self.key, *chosen)))
+
+
+def resolve(name: str, settings: EntitySettings, dialect: Dialect, table: Table, role: str | None) -> Entity:
+    def matches(wanted: str) -> list[Column]:
+        return pick(wanted, table.columns, lambda each: each.name)[:1]
+
+    def needed(what: str, wanted: str) -> Column:
+        if found := matches(wanted):
+            return found[0]
+        if role:
+            raise Invalid(f'entity "{name}": role "{role}" cannot select its {what}; grant it SELECT')
+        hint = did_you_mean(wanted, (each.name for each in table.columns))
+        raise SourceError(f'{what}: {settings.table} has no column "{wanted}" that wakegate may select{hint}')
+
+    def optional(what: str, wanted: str) -> list[Column]:
+        return matches(wanted) if role else [needed(what, wanted)]
+
+    key = tuple(needed("key", each) for each in settings.key or table.primary_key)
+    if not key:
+        raise Invalid(f'entity "{name}": {settings.table} has no primary key; set `key` in the settings')
+    listed = {column for each in settings.columns for column in optional("columns", each)}
+    visible = tuple(each for each in table.columns if each in listed or not settings.columns)
+    updated_at = table.updated_at
+    if settings.updated_at:
+        updated_at = next(iter(optional("updated_at", settings.updated_at)), None)
+    return Entity(name, settings, dialect, table, role, visible, key, updated_at)
+
+
+def digest(text: str, size: int = 16) -> str:
+    return blake2b(text.encode(errors="surrogatepass"), digest_size=size).hexdigest()

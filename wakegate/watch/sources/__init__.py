@@ -1,0 +1,1 @@
+"""The databases that are watched: one file a dialect."""

@@ -1,0 +1,127 @@
+"""MySQL and MariaDB."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from wakegate.routine.errors import Invalid
+from wakegate.watch.sources.dialect import LOCK_SECONDS, Dialect, Rows
+from wakegate.watch.sources.table import ALIAS, Column, Table
+from wakegate.watch.values import MAX_TEXT, from_json
+
+# An empty sql_mode gives quotes, backslashes and || the meaning that filters are rendered for.
+_SESSION = f"""SET time_zone = '+00:00', sql_mode = '', group_concat_max_len = 1073741824,
+    lock_wait_timeout = {LOCK_SECONDS}, sql_select_limit = 18446744073709551615"""
+_LOCK_WAIT, _DEADLOCK, _TABLE_ALTERED = 1205, 1213, 1412
+_BYTES = ("binary", "blob", "geometry", "point", "linestring", "polygon")
+
+
+class Mysql(Dialect):
+    name = "mysql"
+
+    def engine(self, url: sa.URL) -> sa.Engine:
+        options = {"connect_timeout": 5, "read_timeout": 600, "charset": "utf8mb4", "init_command": _SESSION}
+        try:
+            return sa.create_engine(
+                url.set(drivername="mysql+pymysql"),
+                connect_args=options,
+                isolation_level="REPEATABLE READ",
+                max_overflow=27,
+                pool_timeout=5,
+                pool_pre_ping=True,
+            )
+        except ImportError:
+            raise Invalid("a MySQL or MariaDB source needs: pip install 'wakegate[mysql]'") from None
+
+    def begin(self, connection: Any, role: str | None, table: Table | None) -> None:
+        connection.query("START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")
+        if table:
+            connection.query(f"SELECT 1 FROM {self.table(table)} LIMIT 0")
+
+    def limit(self, connection: Any, seconds: float) -> float | None:
+        if "MariaDB" in connection.get_server_info():
+            connection.query(f"SET max_statement_time = {seconds}")
+        else:
+            connection.query(f"SET max_execution_time = {int(seconds * 1000)}")
+        return seconds
+
+    def recover(self, connection: Any, error: Exception) -> bool:
+        return bool(connection.open) and error.args[0] not in (_LOCK_WAIT, _DEADLOCK, _TABLE_ALTERED)
+
+    def stream(self, connection: Any, sql: str) -> Iterator[Any]:
+        from pymysql.cursors import SSCursor
+
+        with connection.cursor(SSCursor) as cursor:
+            cursor.execute(sql)
+            yield from cursor
+
+    def explain(self, error: Exception, *, discreet: bool) -> str:
+        return str(error.args[-1]) if error.args else type(error).__name__
+
+    def names(self, rows: Rows) -> list[tuple[str, str, bool]]:
+        return rows("""SELECT table_schema, table_name, table_schema <=> DATABASE() FROM information_schema.tables
+            WHERE table_schema NOT IN ('mysql', 'sys', 'information_schema', 'performance_schema')""")
+
+    def describe(self, rows: Rows, schema: str, name: str) -> Table | None:
+        this = f"WHERE table_schema = {self.literal(schema)} AND table_name = {self.literal(name)}"
+        found = rows(f"""SELECT column_name, data_type, column_key, privileges
+            FROM information_schema.columns {this} ORDER BY ordinal_position""")
+        if not found:
+            return None
+        columns = tuple(_column(*each[:2]) for each in found if "select" in each[3])
+        ordered = rows(f"""SELECT column_name FROM information_schema.statistics
+            {this} AND index_name = 'PRIMARY' ORDER BY seq_in_index""")
+        key = tuple(each[0] for each in ordered or (each for each in found if each[2] == "PRI"))
+        is_view = bool(rows(f"SELECT 1 FROM information_schema.tables {this} AND table_type = 'VIEW'"))
+        return Table(schema, name, columns, key, is_view=is_view)
+
+    def quote(self, name: str) -> str:
+        return "`" + name.replace("`", "``") + "`"
+
+    def literal(self, text: str) -> str:
+        return super().literal(text.replace("\\", "\\\\"))
+
+    def key(self, columns: Sequence[Column]) -> str:
+        array = f"JSON_ARRAY({', '.join(self._printable(self.column(each), each) for each in columns)})"
+        text = array if len(columns) > 1 else f"SUBSTRING({array}, 2, CHAR_LENGTH({array}) - 2)"
+        return f"CONVERT({text} USING utf8mb4) COLLATE utf8mb4_bin"
+
+    def hash(self, columns: Sequence[Column]) -> str:
+        def text(column: Column) -> str:
+            value = self.column(column)
+            if column.type.endswith(("text", "blob", "json")):
+                # A concatenation past max_allowed_packet would be null.
+                value = f"SHA2({value}, 256)"
+            # A FLOAT prints only six digits.
+            return f"QUOTE(CAST({value}{' + 0e0' if column.type == 'float' else ''} AS BINARY))"
+
+        digest = f"SHA2(CONCAT_WS(',', {', '.join(map(text, columns))}), 256)"
+        return f"CAST(CONV(LEFT({digest}, 15), 16, 10) AS SIGNED)"
+
+    def members(self, row_hash: str, key: str) -> str:
+        return f"GROUP_CONCAT(HEX({row_hash}), ' ', {key} SEPARATOR '\\n')"
+
+    def value(self, sql: str, column: Column) -> str:
+        text = self._printable(sql, column)
+        return f"LEFT({text}, {MAX_TEXT + 1})" if column.type.endswith(("text", "json", *_BYTES)) else text
+
+    def decode(self, value: Any, column: Column) -> Any:
+        return from_json(value) if column.type == "json" and value and len(value) <= MAX_TEXT else value
+
+    def lookup(self, table: Table, column: Column, pairs: Sequence[tuple[int, str]]) -> str:
+        typed = f"SELECT 0 AS n, {self.column(column)} AS v FROM {self.table(table)} {ALIAS} WHERE false"
+        return " UNION ".join([typed, *(f"SELECT {number}, {literal}" for number, literal in pairs)])
+
+    def _printable(self, sql: str, column: Column) -> str:
+        if column.type.endswith(_BYTES):
+            return f"CONCAT('\\\\x', LOWER(HEX({sql})))"
+        return f"{sql} + 0" if column.type == "bit" else sql
+
+
+def _column(name: str, type_name: str) -> Column:
+    if type_name in ("tinyint", "smallint", "mediumint", "int", "bigint"):
+        return Column(name, type_name, "integer")
+    if type_name in ("char", "varchar"):
+        return Column(name, type_name, "text")
+    return Column(name, type_name, holds_times=type_name in ("date", "datetime", "timestamp"))

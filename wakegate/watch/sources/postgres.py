@@ -1,0 +1,162 @@
+"""PostgreSQL, primary or read replica, direct or behind PgBouncer."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import psycopg
+import sqlalchemy as sa
+
+from wakegate.routine.errors import Invalid
+from wakegate.store.database import connect_options
+from wakegate.watch.sources.dialect import LOCK_SECONDS, QUERY_SECONDS, Dialect, Rows
+from wakegate.watch.sources.table import ALIAS, Column, Table
+from wakegate.watch.values import MAX_TEXT, from_json
+
+# A row's text, and so its hash, must not depend on the server's or the user's settings.
+_BEGIN = f"""BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY;
+SET LOCAL TimeZone = 'UTC'; SET LOCAL DateStyle = 'ISO, YMD'; SET LOCAL IntervalStyle = 'iso_8601';
+SET LOCAL extra_float_digits = 1; SET LOCAL bytea_output = 'hex'; SET LOCAL lc_monetary = 'C';
+SET LOCAL standard_conforming_strings = on; SET LOCAL row_security = on; SET LOCAL jit = off;
+SET LOCAL work_mem = '32MB'; SET LOCAL idle_in_transaction_session_timeout = '10min';
+SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; SET LOCAL statement_timeout = '{QUERY_SECONDS}s';"""
+
+_NAMES = """
+SELECT n.nspname, c.relname, pg_table_is_visible(c.oid)
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'
+"""
+
+# It runs in every scan, and subqueries are planned several times faster than joins.
+_DESCRIBE = """
+SELECT c.relkind, has_table_privilege(c.oid, 'SELECT'),
+    c.relhassubclass AND EXISTS (SELECT FROM pg_foreign_table),
+    (SELECT conkey FROM pg_constraint WHERE conrelid = c.oid AND contype = 'p'),
+    ARRAY(SELECT ARRAY[attnum::text, attname::text, format_type(atttypid, atttypmod),
+                       (SELECT typcategory::text FROM pg_type WHERE oid = atttypid),
+                       has_column_privilege(c.oid, attnum, 'SELECT')::text]
+          FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)
+FROM pg_class c WHERE c.oid = to_regclass({})
+"""
+
+
+class Postgres(Dialect):
+    name = "postgres"
+    enforces_roles = True
+    can_capture = True
+    initial_limit = QUERY_SECONDS
+
+    def engine(self, url: sa.URL) -> sa.Engine:
+        return sa.create_engine(
+            url,
+            connect_args=connect_options(url) | {"autocommit": True},
+            pool_size=4,
+            max_overflow=28,
+            pool_timeout=5,
+            pool_use_lifo=True,
+            pool_pre_ping=True,
+        )
+
+    def begin(self, connection: Any, role: str | None, table: Table | None) -> None:
+        if role == "none":
+            raise Invalid('db_role: PostgreSQL reads "none" as no role at all; name a real one')
+        become = f"SET LOCAL ROLE {self.quote(role)};" if role else ""
+        # To a snapshot that is older than a TRUNCATE or a rewrite the table looks empty, so lock it first.
+        lock = ""
+        if table and table.is_lockable:
+            lock = f"LOCK {self.table(table)} IN ACCESS SHARE MODE;"
+        elif table:
+            lock = f"SELECT FROM {self.table(table)} LIMIT 0;"
+        try:
+            connection.execute(f"{_BEGIN} {become} {lock} SAVEPOINT start")
+        except psycopg.Error as error:
+            if role and f'role "{role}"' in str(error):
+                raise Invalid(
+                    f"db_role: {self.explain(error, discreet=False)}; "
+                    "create the role and grant it to the user that wakegate connects as"
+                ) from None
+            raise
+
+    def limit(self, connection: Any, seconds: float) -> float | None:
+        connection.execute(f"SET LOCAL statement_timeout = {int(seconds * 1000)}")
+        return seconds
+
+    def recover(self, connection: Any, error: Exception) -> bool:
+        if connection.closed:
+            return False
+        connection.execute("ROLLBACK TO start")
+        return not isinstance(error, psycopg.errors.LockNotAvailable | psycopg.errors.SerializationFailure)
+
+    def act_for(self, connection: Any, user_id: str) -> None:
+        connection.execute(f"SET LOCAL wakegate.user_id = {self.literal(user_id)}")
+
+    def stream(self, connection: Any, sql: str) -> Iterator[Any]:
+        yield from connection.cursor().stream(sql)
+
+    def explain(self, error: Exception, *, discreet: bool) -> str:
+        # A filter can be run on rows that a view hides, and such errors quote the value at fault.
+        state = getattr(error, "sqlstate", None)
+        if discreet and state and state[:2] not in ("08", "40", "42", "53", "55", "57"):
+            return f"{type(error).__name__} (SQLSTATE {state})"
+        return super().explain(error, discreet=discreet)
+
+    def names(self, rows: Rows) -> list[tuple[str, str, bool]]:
+        return rows(_NAMES)
+
+    def describe(self, rows: Rows, schema: str, name: str) -> Table | None:
+        found = rows(_DESCRIBE.format(self.literal(f"{self.quote(schema)}.{self.quote(name)}")))
+        if not found:
+            return None
+        kind, may_select, may_be_foreign, key, columns = found[0]
+        names = {int(each[0]): each[1] for each in columns}
+        return Table(
+            schema,
+            name,
+            tuple(_column(*each[1:4]) for each in columns if each[4] == "true"),
+            tuple(names[number] for number in key or ()),
+            is_view=kind not in "rp",
+            has_row_versions=kind in "rp" and may_select and not may_be_foreign,
+            is_lockable=kind in "rp" and may_select,
+        )
+
+    def key(self, columns: Sequence[Column]) -> str:
+        listed = ", ".join(map(self.column, columns))
+        if len(columns) > 1:
+            return f"jsonb_build_array({listed})::text"
+        text = listed if columns[0].kind == "integer" else f"to_jsonb({listed})"
+        return f"""coalesce({text}::text, 'null') COLLATE "C\""""
+
+    def hash(self, columns: Sequence[Column]) -> str:
+        return f"""hashtextextended(ROW({", ".join(map(self.column, columns))})::text COLLATE "C", 0)"""
+
+    def row_version(self, table: Table, columns: Sequence[Column]) -> str:
+        if not table.has_row_versions:
+            return self.hash(columns)
+        return (
+            f"hashtidextended({ALIAS}.ctid, hash_array_extended(ARRAY[{ALIAS}.xmin], {ALIAS}.tableoid::int8))"
+        )
+
+    def members(self, row_hash: str, key: str) -> str:
+        return f"string_agg(to_hex({row_hash}) || ' ' || {key}, chr(10))"
+
+    def value(self, sql: str, column: Column) -> str:
+        if column.kind == "integer" or column.holds_times:
+            return f"to_jsonb({sql})::text"
+        start = f"to_jsonb(left({sql}::text, {MAX_TEXT + 1}))"
+        return f"(CASE WHEN length({sql}::text) > {MAX_TEXT} THEN {start} ELSE to_jsonb({sql}) END)::text"
+
+    def decode(self, value: Any, column: Column) -> Any:
+        return None if value is None else from_json(value)
+
+    def lookup(self, table: Table, column: Column, pairs: Sequence[tuple[int, str]]) -> str:
+        listed = ", ".join(f"({number}, {literal})" for number, literal in pairs)
+        typed = f"(0, (SELECT {self.column(column)} FROM {self.table(table)} {ALIAS} LIMIT 0))"
+        return f"SELECT DISTINCT n, v FROM (VALUES {typed}, {listed}) listed (n, v)"
+
+
+def _column(name: str, type_name: str, category: str) -> Column:
+    if type_name in ("smallint", "integer", "bigint"):
+        return Column(name, type_name, "integer")
+    if category in "SE" or type_name == "uuid":
+        return Column(name, type_name, "text")
+    is_time = category == "D" and not type_name.startswith(("time ", "time("))
+    return Column(name, type_name, holds_times=is_time)

@@ -1,0 +1,124 @@
+"""A connection pool to a watched database, and read-only snapshots of it."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from importlib import import_module
+from typing import Any
+
+import sqlalchemy as sa
+
+from wakegate.routine.errors import Invalid, did_you_mean
+from wakegate.store.database import database_url
+from wakegate.watch.errors import QueryError, SourceError
+from wakegate.watch.sources.dialect import QUERY_SECONDS, Dialect
+from wakegate.watch.sources.table import Table, pick, split_name
+
+# By the backend in a URL: the module here, and its class. Each imports its driver, so none is loaded early.
+DIALECTS = {
+    "postgresql": ("postgres", "Postgres"),
+    "sqlite": ("sqlite", "Sqlite"),
+    "mysql": ("mysql", "Mysql"),
+    "mariadb": ("mysql", "Mysql"),
+}
+
+
+class Source:
+    def __init__(self, url: str) -> None:
+        self.url = database_url(url)
+        backend = self.url.get_backend_name()
+        if backend not in DIALECTS:
+            raise Invalid(f'a source is one of {", ".join(DIALECTS)}, not "{backend}"')
+        module, name = DIALECTS[backend]
+        self.dialect: Dialect = getattr(import_module(f"{__package__}.{module}"), name)()
+        self.engine = self.dialect.engine(self.url)
+        self.driver_error: type[Exception] = self.engine.dialect.loaded_dbapi.Error
+
+    @contextmanager
+    def connect(self) -> Iterator[Any]:
+        """The driver's own connection, outside any transaction. What is left uncommitted is rolled back."""
+        try:
+            with closing(self.engine.raw_connection()) as pooled:
+                try:
+                    yield pooled.driver_connection
+                except Exception:
+                    # It may be dead, or in the middle of a result.
+                    pooled.invalidate()
+                    raise
+        except self.driver_error as error:
+            raise SourceError(self.dialect.explain(error, discreet=False)) from None
+        except sa.exc.TimeoutError:
+            raise SourceError("every connection to the source is in use") from None
+
+    @contextmanager
+    def snapshot(self, role: str | None = None, table: Table | None = None) -> Iterator["Snapshot"]:
+        with self.connect() as connection:
+            self.dialect.begin(connection, role, table)
+            yield Snapshot(self, connection, role)
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+
+class Snapshot:
+    """One consistent, read-only view. A statement that fails raises QueryError and leaves it usable."""
+
+    def __init__(self, source: Source, connection: Any, role: str | None) -> None:
+        self.source, self.dialect, self.connection, self.role = source, source.dialect, connection, role
+        self.user_id: str | None = None
+        """With a role, the `wakegate.user_id` of the statements that follow."""
+        self._user_id_in_force: str | None = None
+        self._seconds_in_force: float | None = self.dialect.initial_limit
+
+    def rows(self, sql: str, seconds: float = QUERY_SECONDS) -> list[Any]:
+        with self._statement(seconds), closing(self.connection.cursor()) as cursor:
+            cursor.execute(sql)
+            return list(cursor.fetchall())
+
+    def stream(self, sql: str, seconds: float = QUERY_SECONDS) -> Iterator[Any]:
+        """Like `rows`, in bounded memory. Read it to its end before the next statement."""
+        with self._statement(seconds):
+            yield from self.dialect.stream(self.connection, sql)
+
+    def find(self, text: str) -> Table:
+        """The table or view that the settings name, in any case."""
+        schema, name = split_name(text)
+        known = self.dialect.names(self.rows)
+        found = pick(
+            name, pick(schema, known, lambda each: each[0]) if schema else known, lambda each: each[1]
+        )
+        found = [each for each in found if each[2]] or found
+        if len(found) > 1:
+            raise SourceError(f'"{text}" could be {" or ".join(f"{s}.{n}" for s, n, _ in found)}: name one')
+        table = self.dialect.describe(self.rows, *found[0][:2]) if found else None
+        if table is None:
+            hint = "" if self.role else did_you_mean(name, (each[1] for each in known))
+            raise SourceError(f'the source has no table or view named "{text}" that wakegate can see{hint}')
+        return table
+
+    @contextmanager
+    def _statement(self, seconds: float) -> Iterator[None]:
+        try:
+            if self.role and self.user_id != self._user_id_in_force:
+                self.dialect.act_for(self.connection, self.user_id or "")
+                self._user_id_in_force = self.user_id
+            if seconds != self._seconds_in_force:
+                self._seconds_in_force = self.dialect.limit(self.connection, seconds)
+            yield
+        except self.source.driver_error as error:
+            cause = self.dialect.explain(error, discreet=bool(self.role))
+            self._user_id_in_force = self._seconds_in_force = None
+            raise (QueryError if self.dialect.recover(self.connection, error) else SourceError)(
+                cause
+            ) from None
+
+
+def list_tables(url: str) -> list[Table]:
+    """The tables and views of a database that can be read, each with its key and updated-at column."""
+    with closing(Source(url)) as source, source.snapshot() as snapshot:
+        names = sorted(source.dialect.names(snapshot.rows))
+        tables = []
+        for schema, name, _ in names:
+            # A schema that the user may not use, or a view that is broken.
+            with suppress(QueryError):
+                tables.append(source.dialect.describe(snapshot.rows, schema, name))
+        return [each for each in tables if each and each.columns]

@@ -1,0 +1,105 @@
+"""SQLite files, the store's own among them."""
+
+import marshal
+import sqlite3
+import time
+from collections.abc import Sequence
+from datetime import datetime
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from wakegate.watch.sources.dialect import LOCK_SECONDS, Dialect, Rows
+from wakegate.watch.sources.table import Column, Kind, Table
+from wakegate.watch.values import MAX_TEXT
+
+_MAX_ARGUMENTS = 100
+
+
+class Sqlite(Dialect):
+    name = "sqlite"
+    can_capture = True
+
+    def engine(self, url: sa.URL) -> sa.Engine:
+        # "rw" creates no file where one is missing, and still opens one that is write-protected.
+        address = Path(url.database or "").absolute().as_uri() + "?mode=rw"
+
+        def connect() -> sqlite3.Connection:
+            connection = sqlite3.connect(address, LOCK_SECONDS, isolation_level=None, uri=True)
+            connection.text_factory = lambda data: data.decode(errors="replace")
+            connection.create_function("wakegate_hash", -1, _hash, deterministic=True)
+            return connection
+
+        # A pooled connection would go on reading a file that has since been replaced.
+        return sa.create_engine("sqlite://", creator=connect, poolclass=sa.NullPool)
+
+    def begin(self, connection: Any, role: str | None, table: Table | None) -> None:
+        connection.executescript("PRAGMA query_only = ON; BEGIN; SELECT 1 FROM sqlite_master LIMIT 1")
+
+    def limit(self, connection: Any, seconds: float) -> float | None:
+        deadline = time.monotonic() + seconds
+        connection.set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
+        return None
+
+    def recover(self, connection: Any, error: Exception) -> bool:
+        return bool(connection.in_transaction)
+
+    def explain(self, error: Exception, *, discreet: bool) -> str:
+        return "the statement ran past its timeout" if str(error) == "interrupted" else str(error)
+
+    def names(self, rows: Rows) -> list[tuple[str, str, bool]]:
+        wanted = "type IN ('table', 'view') AND name NOT GLOB 'sqlite_*'"
+        return rows(f"SELECT 'main', name, true FROM sqlite_master WHERE {wanted}")
+
+    def describe(self, rows: Rows, schema: str, name: str) -> Table | None:
+        kinds = rows(
+            f"SELECT type FROM sqlite_master WHERE name = {self.literal(name)} AND type <> 'trigger'"
+        )
+        if not kinds:
+            return None
+        found = rows(f"SELECT name, type, pk FROM pragma_table_xinfo({self.literal(name)}) WHERE hidden <> 1")
+        columns = tuple(Column(each[0], each[1], _kind(each[1].upper()), holds_times=True) for each in found)
+        key = tuple(each[0] for each in sorted(found, key=lambda each: each[2]) if each[2])
+        return Table(schema, name, columns, key, is_view=kinds[0][0] == "view")
+
+    def key(self, columns: Sequence[Column]) -> str:
+        # JSON holds no bytes, and older versions write an infinity that is no JSON.
+        values = (
+            f"CASE WHEN typeof({each}) = 'blob' THEN '\\x' || lower(hex({each})) "
+            f"WHEN typeof({each}) = 'real' AND abs({each}) = 9e999 THEN CAST({each} AS text) ELSE {each} END"
+            for each in map(self.column, columns)
+        )
+        return f"{'json_array' if len(columns) > 1 else 'json_quote'}({', '.join(values)})"
+
+    def hash(self, columns: Sequence[Column]) -> str:
+        # As bytes, since text that is not UTF-8 cannot be passed to a function.
+        values = [f"iif(typeof({c}) = 'text', CAST({c} AS blob), {c})" for c in map(self.column, columns)]
+        while len(values) > _MAX_ARGUMENTS:
+            values[:_MAX_ARGUMENTS] = [f"wakegate_hash({', '.join(values[:_MAX_ARGUMENTS])})"]
+        return f"wakegate_hash({', '.join(values)})"
+
+    def members(self, row_hash: str, key: str) -> str:
+        return f"group_concat({row_hash} || ' ' || {key}, char(10))"
+
+    def value(self, sql: str, column: Column) -> str:
+        return f"iif(length({sql}) > {MAX_TEXT}, substr({sql}, 1, {MAX_TEXT + 1}), {sql})"
+
+    def later_than(self, column: Column, moment: datetime) -> str:
+        value, seconds = self.column(column), moment.timestamp()
+        # A number is a Julian day, or seconds or milliseconds since 1970, which their sizes tell apart.
+        return f"""CASE WHEN typeof({value}) = 'text' OR {value} < 1e7
+            THEN julianday({value}) > julianday('{moment:%Y-%m-%d %H:%M:%S.%f}')
+            ELSE {value} > iif({value} < 1e11, {seconds}, {seconds * 1000}) END"""
+
+
+def _hash(*values: Any) -> int:
+    # Version 2 of marshal depends on the values alone, and 48 bits leave sum() room before it overflows.
+    return int.from_bytes(blake2b(marshal.dumps(values, 2), digest_size=6).digest(), signed=True)
+
+
+def _kind(declared: str) -> Kind:
+    if "INT" in declared:
+        return "integer"
+    return "text" if any(word in declared for word in ("CHAR", "CLOB", "TEXT")) else "other"
