@@ -4,7 +4,7 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from tempfile import TemporaryFile
-from typing import IO
+from typing import IO, Any
 
 import httpx2
 from mcp import Client, MCPError, StdioServerParameters, stdio_client
@@ -30,11 +30,12 @@ class McpTarget:
         tool, arguments = self._settings.tool, fill(self._settings.arguments, from_json(wake.body))
         if not isinstance(arguments, dict):
             return Failed(f'the arguments of tool "{tool}" must be a JSON object', retry=False)
+        meta: Any = {"wakegate/wakeId": wake.id}
         result = None
         with TemporaryFile() as stderr:
             try:
                 async with self._connected(stderr) as client:
-                    result = await client.call_tool(tool, arguments, meta={"wakegate/wakeId": wake.id})
+                    result = await client.call_tool(tool, arguments, meta=meta)
             except Exception as raised:
                 # Once the tool has answered, an untidy goodbye must not have the work done twice.
                 if result is None:

@@ -87,11 +87,10 @@ class Notifier:
     async def close(self) -> None:
         """Give what is waiting a little time to go out."""
         queues, self._queues = list(self._queues.values()), {}
-        deadline = asyncio.get_running_loop().time() + CLOSE_SECONDS
-        while (
-            any(queue.unfinished_tasks for queue in queues) and asyncio.get_running_loop().time() < deadline
-        ):  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
+        for _ in range(CLOSE_SECONDS * 50):
+            if not any(queue.unfinished_tasks for queue in queues):
+                break
+            await asyncio.sleep(1 / 50)
         for queue in queues:
             queue.maxsize = 0
             queue.put(None)

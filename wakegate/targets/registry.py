@@ -39,7 +39,8 @@ _KINDS: dict[str, tuple[str, Callable[[Any, "Targets", str, Any], Target]]] = {
 
 class Targets:
     def __init__(self, settings: Settings, store: Store, models: "Models", agenda: Agenda) -> None:
-        self.settings, self.store, self.models, self.agenda = settings, store, models, agenda
+        self.settings, self.models, self.agenda = settings, models, agenda
+        self.store: Store = store
         self._open: dict[tuple[str, str], Target] = {}
         self._imports: dict[str, asyncio.Future[Any]] = {}
 

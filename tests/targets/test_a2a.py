@@ -1,0 +1,72 @@
+import asyncio
+import json
+from dataclasses import replace
+from urllib.request import urlopen
+from uuid import uuid4
+
+import pytest
+from aiohttp import web
+
+from tests.support.sql import sql
+from tests.support.waiting import eventually
+from tests.targets.wakes import routine, wake
+from wakegate.routine.routine import Owner
+from wakegate.targets.protocol import Failed, Replied
+
+
+@pytest.fixture
+def agent(targets, a2a_server):
+    """A new registry each time, as on another replica."""
+    return lambda: targets({"kind": "a2a", "url": a2a_server.url})
+
+
+def state(result):
+    return json.loads(result.body)["resumeState"]
+
+
+async def test_a_tasks_artifacts_are_the_reply(agent):
+    reply = json.loads((await agent().deliver(wake())).body)
+    assert reply["summary"] == "filed" and reply["resumeState"]["starts"] == 1
+
+
+async def test_a_plain_message_is_the_reply(agent):
+    assert await agent().deliver(wake(routine(message="chat"))) == Replied(b"hello")
+
+
+async def test_the_context_is_kept_for_one_routine_and_owner(agent):
+    one = routine()
+    given_away = replace(one, owner=Owner(str(uuid4()), "other"))
+    first, second, *others = [
+        state(await agent().deliver(wake(each)))["context"] for each in (one, one, routine(), given_away)
+    ]
+    assert first == second and first not in others
+
+
+async def test_a_retry_follows_the_task_that_was_started(agent, a2a_server, sqlite_store_url):
+    sent = wake(routine(message="wait"))
+    attempt = asyncio.create_task(agent().deliver(sent))
+    await asyncio.to_thread(eventually, lambda: sql(sqlite_store_url, "SELECT 1 FROM conversation"))
+    attempt.cancel()
+    await asyncio.wait([attempt])
+    urlopen(f"{a2a_server.url}/release").close()
+    assert state(await agent().deliver(replace(sent, attempt=2)))["starts"] == 1
+
+
+async def test_a_failed_task_is_started_again(agent):
+    sent = wake(routine(message="fail once"))
+    failure = await agent().deliver(sent)
+    assert failure.retry and "out of ink" in failure.cause
+    assert state(await agent().deliver(replace(sent, attempt=2)))["starts"] == 2
+
+
+async def test_a_task_that_needs_input_is_no_success(agent):
+    failure = await agent().deliver(wake(routine(message="ask")))
+    assert not failure.retry and '"input required" which one?' in failure.cause
+
+
+async def test_headers_are_sent_and_a_refusal_is_not_retried(targets, serve):
+    async def handler(request):
+        return web.Response(status=403 if request.headers.get("X-Key") == "k" else 500)
+
+    target = targets({"kind": "a2a", "url": await serve(handler), "headers": {"X-Key": "k"}})
+    assert await target.deliver(wake()) == Failed("HTTP 403 from the agent", retry=False)

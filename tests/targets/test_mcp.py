@@ -1,0 +1,52 @@
+import asyncio
+import json
+import sys
+
+import pytest
+
+from tests.support.waiting import eventually
+from tests.targets.counterparts import Script
+from tests.targets.wakes import alive, routine, wake
+from wakegate.targets.protocol import Replied
+
+STDIO = Script("mcp_server.py").argv
+
+
+@pytest.fixture
+def tool(targets):
+    return lambda name, **own: targets(actions={"it": {"kind": "mcp", "tool": name, **own}})
+
+
+def call(**columns):
+    return wake(routine(kind="Action", **columns))
+
+
+async def test_over_stdio_the_payload_is_the_arguments_and_no_secret_is_inherited(tool, monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", "hush")
+    sent = call(payload={"name": "desk"})
+    assert await tool("greet", argv=STDIO).deliver(sent) == Replied(f"hello desk {sent.id} None".encode())
+
+
+async def test_over_http_a_structured_result_is_the_reply(tool, mcp_server):
+    target = tool("count", url=f"{mcp_server.url}/mcp", arguments={"seen": "{{ resumeState.seen }}"})
+    result = await target.deliver(call(config={"resumeState": {"seen": 41}}))
+    assert json.loads(result.body) == {"summary": "counted", "resumeState": {"seen": 42}}
+
+
+@pytest.mark.parametrize(("name", "cause"), [("refuse", "the desk is closed"), ("absent", "absent")])
+async def test_a_tools_error_is_a_failure(tool, mcp_server, name, cause):
+    assert cause in (await tool(name, url=f"{mcp_server.url}/mcp").deliver(call())).cause
+
+
+async def test_a_server_that_cannot_start_shows_its_stderr(tool):
+    result = await tool("greet", argv=[sys.executable, "-c", "exit('no licence')"]).deliver(call())
+    assert result.retry and "no licence" in result.cause
+
+
+async def test_cancelling_ends_a_hung_server(tool, tmp_path):
+    task, pid = asyncio.create_task(tool("hang", argv=STDIO, cwd=tmp_path).deliver(call())), tmp_path / "pid"
+    await asyncio.to_thread(eventually, lambda: pid.exists() and pid.read_text(), 120)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    eventually(lambda: not alive(pid.read_text()))

@@ -1,0 +1,41 @@
+import json
+
+import pytest
+
+from tests.targets.wakes import routine, wake
+from wakegate.targets.protocol import Accepted, Replied
+
+
+@pytest.fixture
+def agent(targets, temporal, temporal_client):
+    own = {"kind": "temporal", "address": temporal.address, "workflow": "Triage", "task_queue": "desk"}
+    return lambda **more: targets(own | more, api_token="admin")
+
+
+async def test_the_workflows_id_is_the_wake_id_and_it_runs_once(agent):
+    sent = wake()
+    first, again = await agent().deliver(sent), await agent().deliver(sent)
+    assert json.loads(first.body)["summary"] == sent.id
+    assert again == first
+
+
+async def test_a_retry_joins_the_running_workflow(agent, temporal_client):
+    sent = wake(routine(message="wait"))
+    assert await agent(wait=False).deliver(sent) == Replied(f"started workflow {sent.id}".encode())
+    workflow = temporal_client.get_workflow_handle(sent.id)
+    run = (await workflow.describe()).run_id
+    assert await agent(completion="callback").deliver(sent) == Accepted()
+    assert "timed out" in (await agent(timeout_seconds=0.3).deliver(sent)).cause
+    await workflow.signal("release")
+    assert json.loads((await agent().deliver(sent)).body)["resumeState"] == {"run": run}
+
+
+async def test_a_failed_workflow_is_started_again(agent):
+    sent = wake(routine(message="fail"))
+    first, second = await agent().deliver(sent), await agent().deliver(sent)
+    assert first.retry and "out of ink" in first.cause
+    assert first.cause != second.cause
+
+
+async def test_a_workflow_can_refuse_a_retry(agent):
+    assert not (await agent().deliver(wake(routine(message="give up")))).retry
