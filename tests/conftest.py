@@ -5,8 +5,10 @@ from contextlib import closing
 
 import pytest
 
+from tests.support.daemon import Install
 from tests.support.mariadb import MariaDB
 from tests.support.postgres import Postgres
+from tests.support.receiver import Receiver
 
 
 @pytest.fixture(scope="session")
@@ -81,3 +83,28 @@ def store(store_url):
 
     with closing(Store(store_url)) as opened:
         yield opened
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as server:
+        yield server
+
+
+@pytest.fixture
+def install(tmp_path, store_url, receiver):
+    """A settings file and an empty store, once of each kind. Daemons that it starts end with the test."""
+    with closing(Install(tmp_path, store_url, receiver)) as installed:
+        yield installed
+
+
+@pytest.fixture
+def pg_install(tmp_path, pg_store_url, receiver):
+    with closing(Install(tmp_path, pg_store_url, receiver)) as installed:
+        yield installed
+
+
+@pytest.fixture
+def sqlite_install(tmp_path, sqlite_store_url, receiver):
+    with closing(Install(tmp_path, sqlite_store_url, receiver)) as installed:
+        yield installed

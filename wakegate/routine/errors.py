@@ -10,6 +10,18 @@ class Invalid(ValueError):
     """Bad input. The message names the thing, the cause and the mend, and holds no secret."""
 
 
+class NotFound(Invalid):
+    """There is no such routine, run or user, or the caller may not see it."""
+
+
+class Conflict(Invalid):
+    """It cannot be done in the present state."""
+
+
+class Unavailable(Invalid):
+    """It cannot be done just now; the same request may work later."""
+
+
 class UnknownName(Invalid):
     """A row refers to something that these settings lack; another replica's settings may have it."""
 

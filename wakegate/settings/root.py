@@ -45,6 +45,8 @@ class Settings(Strict):
     log_level: str = Field("info", pattern="(?i)^(debug|info|warning|error)$")
     lease_seconds: float = Field(30, ge=1, le=3600)
     drain_seconds: float = Field(20, ge=0)
+    stall_seconds: float = Field(120, ge=1)
+    """How long one step of a loop may take before /healthz and the watchdog fail."""
     max_concurrent_wakes: int = Field(64, ge=1)
     max_gate_rows: int = Field(200, ge=1, le=10_000)
     max_cost_per_day: float | None = Field(None, ge=0)

@@ -33,6 +33,11 @@ class Claim(NamedTuple):
     check_at: datetime | None
     silent_since: datetime
     idle_checks: int
+    failed_checks: int
+
+    @property
+    def held(self) -> Held:
+        return self.id, self.lease
 
 
 class Checked(NamedTuple):

@@ -20,6 +20,8 @@ T = TypeVar("T")
 SCHEMA = "wakegate"
 CHANNEL = "wakegate"
 THREADS = 6
+STORE_DOWN = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError, sa.exc.TimeoutError)
+"""What a store that is down, restarting or blocked raises."""
 
 # Set for each transaction, since behind PgBouncer a session's settings do not last. The idle
 # timeout frees the row locks of a replica that is suspended in the middle of a transaction.

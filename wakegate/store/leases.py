@@ -45,14 +45,14 @@ def _renew(postgres: bool, table: sa.TableClause) -> sa.Executable:
     return fenced(postgres, table, {})[0].values(leased_until=UNTIL)
 
 
-def still_held(tx: Tx, table: sa.TableClause, held: Collection[Held]) -> set[str]:
-    return set(tx.run(_still_held(tx.postgres, table), rows=held).scalars()) if held else set()
+def still_held(tx: Tx, table: sa.TableClause, held: Collection[Held]) -> set[Held]:
+    return {(row[0], row[1]) for row in tx.run(_still_held(tx.postgres, table), rows=held)} if held else set()
 
 
 @cache
 def _still_held(postgres: bool, table: sa.TableClause) -> sa.Executable:
     given = batch(postgres, columns_of(table, "id", "lease"))
-    return sa.select(table.c.id).join_from(given, table, _matches(table, given))
+    return sa.select(table.c.id, table.c.lease).join_from(given, table, _matches(table, given))
 
 
 def _matches(table: sa.TableClause, given: sa.FromClause) -> sa.ColumnElement[bool]:

@@ -155,7 +155,9 @@ def _note_runs(postgres: bool) -> sa.Executable:
     given = batch(postgres, columns_of(user_routine, *AfterRun._fields))
     values = {name: given.c[name] for name in AfterRun._fields[1:]}
     last_error = sa.func.coalesce(r.check_error, given.c.run_error)
-    return sa.update(user_routine).where(r.id == given.c.id).values(last_error=last_error, **values)
+    has_ended = given.c.next_run_at.is_(None) & (r.has_ended | r.next_run_at.is_not(None))
+    update = sa.update(user_routine).where(r.id == given.c.id)
+    return update.values(last_error=last_error, has_ended=has_ended, **values)
 
 
 def reconsider(tx: Tx, ids: Collection[str]) -> None:

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from wakegate.store import claims
 from wakegate.store.database import Tx
 from wakegate.store.dialect import NOW, TIME, among, batch, columns_of, insert_batch
-from wakegate.store.leases import UNTIL, locked
+from wakegate.store.leases import UNTIL, Held, locked
 from wakegate.store.tables import user_routine, user_routine_run
 
 run = user_routine_run.c
@@ -53,6 +53,10 @@ class Run(NamedTuple):
     started_at: datetime | None
     error_message: str | None
     basis: str
+
+    @property
+    def held(self) -> Held:
+        return self.id, self.lease or ""
 
 
 class Settled(NamedTuple):

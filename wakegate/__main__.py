@@ -1,0 +1,3 @@
+from wakegate.cli.main import main
+
+main()

@@ -1,0 +1,74 @@
+"""The daemon as a process: its signals, its port and its exit."""
+
+import asyncio
+import gc
+import os
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+import structlog
+import uvloop
+
+from wakegate.daemon import logs, systemd
+from wakegate.daemon.service import Daemon
+from wakegate.settings.load import load_settings
+from wakegate.settings.root import Settings
+from wakegate.store.database import Store
+from wakegate.store.schema import require_current
+
+log = structlog.get_logger()
+
+
+def run_daemon(config: Path | None, *, once: bool) -> NoReturn:
+    settings = load_settings(config)
+    logs.configure(settings.log_level)
+    store = Store(settings.database_url.get_secret_value(), idle_seconds=max(settings.lease_seconds, 5))
+    require_current(store)
+    daemon = Daemon(settings, store)
+    # A sweep makes many short-lived objects; the collector need not walk the libraries' each time.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+    # The event loop should not wait the default 5 ms for a thread that is busy with a batch.
+    sys.setswitchinterval(0.001)
+    uvloop.run(_once(daemon) if once else serve(daemon, lambda: load_settings(config)))
+    sys.stderr.flush()
+    # A thread may still wait on a slow source, and Python would wait for it.
+    os._exit(0)
+
+
+async def _once(daemon: Daemon) -> None:
+    work, stop = asyncio.create_task(daemon.once()), asyncio.create_task(_stop_signal().wait())
+    await asyncio.wait([work, stop], return_when=asyncio.FIRST_COMPLETED)
+    await daemon.stop()
+    if work.done():
+        work.result()
+
+
+async def serve(daemon: Daemon, load: Callable[[], Settings]) -> None:
+    from wakegate.web.server import bind, serving
+
+    stop, reloads = _stop_signal(), set()
+
+    def reload() -> None:
+        reloads.add(task := asyncio.create_task(daemon.reload(load)))
+        task.add_done_callback(reloads.discard)
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload)
+    async with serving(daemon, bind(daemon.parts.settings)):
+        daemon.start()
+        log.info("started", listen=daemon.parts.settings.listen)
+        systemd.notify("READY=1")
+        await stop.wait()
+        log.info("stopping")
+        await daemon.stop()
+    log.info("stopped")
+
+
+def _stop_signal() -> asyncio.Event:
+    stop = asyncio.Event()
+    for each in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(each, stop.set)
+    return stop

@@ -1,0 +1,113 @@
+"""From a stored row to a routine that can run, or to the reason why it cannot."""
+
+import re
+from collections.abc import Iterable
+from datetime import datetime
+from functools import lru_cache
+
+import structlog
+
+from wakegate.daemon.parts import Parts
+from wakegate.routine.config import read_configuration, read_object
+from wakegate.routine.cron import zone_named
+from wakegate.routine.errors import Invalid, name_key
+from wakegate.routine.routine import Owner, Routine
+from wakegate.routine.schedule import Schedule
+from wakegate.settings.root import Settings
+from wakegate.store.database import STORE_DOWN
+from wakegate.store.routines import Row
+
+log = structlog.get_logger()
+
+PROMPTS = "prompt"
+"""All prompts share the models, so for fairness they count as one target."""
+
+# A check and the run that follows it read the same text.
+_configuration = lru_cache(maxsize=256)(read_configuration)
+
+
+def take_in(
+    parts: Parts, rows: Iterable[Row], now: datetime
+) -> tuple[dict[str, Routine], dict[str, Exception]]:
+    """Admit rows and start their watches. A fault that is not Invalid is a source's, and may pass."""
+    admitted, refused = admit_all(parts, rows, now)
+    return admitted, {**refused, **(parts.tracker.subscribe(list(admitted.values())) if admitted else {})}
+
+
+def admit_all(
+    parts: Parts, rows: Iterable[Row], now: datetime
+) -> tuple[dict[str, Routine], dict[str, Invalid]]:
+    admitted, refused = {}, {}
+    for row in rows:
+        try:
+            admitted[row.id] = admit(parts, row, now)
+        except Invalid as error:
+            refused[row.id] = error
+        except STORE_DOWN:
+            raise
+        except Exception as error:
+            log.exception("admission_failed", routine=row.name)
+            refused[row.id] = unreadable(error)
+    return admitted, refused
+
+
+def unreadable(error: Exception) -> Invalid:
+    return Invalid(f"wakegate failed to read this routine ({type(error).__name__}); see its log")
+
+
+def admit(parts: Parts, row: Row, now: datetime) -> Routine:
+    """Raises Invalid unless the row can run under these settings. It asks no source."""
+    routine = parse(row)
+    if row.user_id and not row.owner_is_active:
+        raise Invalid(f'its owner "{row.owner_name}" is inactive')
+    if row.owner_timezone:
+        zone_named(row.owner_timezone)
+    routine.schedule.verify(now)
+    parts.targets.verify(routine)
+    parts.tracker.verify(routine)
+    parts.ladder.verify(routine)
+    return routine
+
+
+def parse(row: Row) -> Routine:
+    owner = None
+    if row.user_id:
+        if row.owner_name is None:
+            raise Invalid("its owner is not in app_user")
+        owner = Owner(
+            row.user_id, row.owner_name, row.owner_email, row.owner_timezone, row.owner_db_role or None
+        )
+    cron = (row.cron_expression or "").strip() or None
+    return Routine(
+        id=row.id,
+        name=row.name,
+        target_type=row.target_type,
+        target_id=row.target_id.strip(),
+        created_at=row.created_at,
+        saved_at=row.saved_at,
+        config=_configuration(row.wake_configuration),
+        schedule=Schedule(row.schedule_mode, cron, row.timezone.strip() or "UTC", row.start_at, row.end_at),
+        owner=owner,
+        routine_type=row.routine_type,
+        message=row.initial_message,
+        payload=read_object("starting_payload", row.starting_payload),
+        notify_condition=row.notify_condition,
+        notify_channels=channels_of(row),
+        revision=row.revision,
+    )
+
+
+def channels_of(row: Row) -> tuple[str, ...]:
+    """Names between commas, which also reads a JSON or a PostgreSQL array."""
+    return tuple(filter(None, map(str.strip, re.split(r'[,\[\]{}"]', row.notify_channels or ""))))
+
+
+def target_key(target_type: str, target_id: str) -> str:
+    """What a run is queued under."""
+    return PROMPTS if target_type == "Prompt" else name_key(target_type.lower(), target_id.strip())
+
+
+def entities_of(settings: Settings, row: Row) -> frozenset[str]:
+    """The entities that a row seems to watch, without parsing it: enough to keep slow sources apart."""
+    text = (row.wake_configuration or "").casefold()
+    return frozenset(name for name in settings.entities if f'"{name.casefold()}"' in text)

@@ -1,0 +1,261 @@
+"""The loop that checks what is due: claim, scan, judge and settle, all in batches."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import lru_cache
+from typing import NamedTuple
+
+import structlog
+
+from wakegate.daemon import metrics
+from wakegate.daemon.admission import admit_all, parse
+from wakegate.daemon.holds import Holds, Refusal
+from wakegate.daemon.judgement import Case, Judgement, judge
+from wakegate.daemon.loops import Batcher
+from wakegate.daemon.parts import Parts
+from wakegate.daemon.replica import Replica
+from wakegate.daemon.settlement import Result, settle
+from wakegate.gate.ladder import sleeps_through_quiet
+from wakegate.routine.errors import Invalid
+from wakegate.routine.pace import Pace
+from wakegate.routine.routine import Routine
+from wakegate.store import claims, nudges, routines, signals
+from wakegate.store.claims import Claim
+from wakegate.store.database import Tx
+
+log = structlog.get_logger()
+
+BATCH = 10_000
+MOST_UNDER_WAY = 30_000
+JUDGED_AT_ONCE = 500
+
+
+@dataclass(frozen=True, slots=True)
+class Outline:
+    """All that a quiet check needs of a routine's definition. Routines with the same one share it."""
+
+    pace: Pace
+    entities: frozenset[str]
+    sleeps_through_quiet: bool
+
+
+_shared = lru_cache(maxsize=4096)(Outline)
+
+
+class Due(NamedTuple):
+    claim: Claim
+    outline: Outline
+    now: datetime
+    is_asked: bool
+    """It has a nudge or a new signal."""
+    source_fault: Exception | None = None
+
+
+class Checker:
+    def __init__(self, replica: Replica, holds: Holds) -> None:
+        self._replica, self._holds = replica, holds
+        self._outlines: dict[str, tuple[int, Outline]] = {}
+        self._outlined_with = replica.parts
+        self._lanes: dict[tuple[frozenset[str], bool], Batcher[Due]] = {}
+        self._judging = Batcher(
+            replica.crew, "judge", self._judge, self._give_up, workers=2, size=JUDGED_AT_ONCE
+        )
+        self._results = Batcher(
+            replica.crew,
+            "settle",
+            self._settle,
+            lambda each, _: replica.routines.drop([each.claim.held]),
+            workers=2,
+        )
+
+    async def step(self) -> int:
+        """Claim what is due and set about it. Returns how many routines that was."""
+        replica = self._replica
+        room = min(BATCH, MOST_UNDER_WAY - len(replica.routines))
+        if room <= 0 or replica.is_stopping:
+            return 0
+        now, claimed, asked = await replica.store.write(self._claim, room, replica.left_to_others())
+        metrics.LAST_SWEEP.set_to_current_time()
+        if not claimed:
+            return 0
+        if len(claimed) == room:
+            replica.bells.check.ring()
+        oldest = min((claim.next_run_at or now) for claim in claimed)
+        metrics.CHECK_LAG.observe(max(0, (now - oldest).total_seconds()))
+        replica.routines.take(claim.held for claim in claimed)
+        outlines: dict[str, Outline] = {}
+        try:
+            outlines = await self._outline(claimed, now)
+        finally:
+            replica.routines.drop(claim.held for claim in claimed if claim.id not in outlines)
+        # Routines that share their entities are scanned together; those that failed last time, apart.
+        groups = defaultdict(list)
+        for claim in claimed:
+            if outline := outlines.get(claim.id):
+                groups[outline.entities, claim.failed_checks > 0].append(
+                    Due(claim, outline, now, claim.id in asked)
+                )
+        for key, group in groups.items():
+            if key not in self._lanes:
+                self._lanes[key] = Batcher(replica.crew, "scan", self._scan, self._give_up, workers=3)
+            self._lanes[key].add(group)
+        return len(claimed)
+
+    def _claim(self, tx: Tx, room: int, avoid: list[str]) -> tuple[datetime, list[Claim], set[str]]:
+        replica = self._replica
+        claimed = claims.claim_due(tx, replica.new_lease(), replica.settings.lease_seconds, room, avoid)
+        return tx.now, claimed, signals.routines_asked(tx, [claim.id for claim in claimed])
+
+    async def _outline(self, claimed: list[Claim], now: datetime) -> dict[str, Outline]:
+        """Of the valid ones. A row is read and verified once for each revision, and after a reload."""
+        parts = self._replica.parts
+        if self._outlined_with is not parts or len(self._outlines) > 500_000:
+            self._outlines, self._outlined_with = {}, parts
+        known = self._outlines
+        if unknown := [claim for claim in claimed if known.get(claim.id, (0,))[0] != claim.revision]:
+            for claim in unknown:
+                known.pop(claim.id, None)
+            found, refusals = await self._replica.in_thread(_admit_all, parts, unknown, now)
+            known.update(found)
+            self._holds.refusals.add(refusals)
+        return {claim.id: known[claim.id][1] for claim in claimed if claim.id in known}
+
+    async def _scan(self, batch: list[Due]) -> Sequence[Due]:
+        started, quiet, rest = time.monotonic(), [], []
+        unread: set[str] = set()
+        faults: dict[str, Exception] = {}
+        if batch[0].outline.entities:
+            scan = await self._replica.in_thread(
+                self._replica.parts.tracker.scan, [due.claim.id for due in batch]
+            )
+            unread, faults = set(scan.unread), dict(scan.failed)
+        for due in batch:
+            if due.claim.id in faults:
+                rest.append(due._replace(source_fault=faults[due.claim.id]))
+            elif due.claim.id in unread or not _may_sleep(due):
+                rest.append(due)
+            else:
+                quiet.append(Result(due.claim, due.outline.pace, due.now))
+        self._judging.add(rest)
+        self._results.add(quiet)
+        metrics.SWEEP_DURATION.observe(time.monotonic() - started)
+        return ()
+
+    async def _judge(self, batch: list[Due]) -> Sequence[Due]:
+        replica = self._replica
+        results, refusals = await replica.in_thread(_judge_all, replica.parts, batch)
+        self._holds.refusals.add(refusals)
+        for result in results:
+            if result.judgement and not (result.verdict or result.judgement.ripe_at):
+                replica.crew.start(self._ask_models(result, result.judgement))
+        self._results.add(
+            each for each in results if each.verdict or (each.judgement and each.judgement.ripe_at)
+        )
+        edited = {due.claim.held for due in batch}.difference(
+            each.claim.held for each in (*results, *refusals)
+        )
+        replica.routines.drop(edited)
+        return ()
+
+    async def _ask_models(self, result: Result, judgement: Judgement) -> None:
+        try:
+            verdict = await self._replica.parts.ladder.ask(judgement.context, judgement.case.memo)
+        except Exception:
+            # The store is down, most likely. The lease runs out, and the check is made again.
+            self._replica.routines.drop([result.claim.held])
+            raise
+        self._results.add([result._replace(judgement=replace(judgement, verdict=verdict))])
+
+    async def _settle(self, results: list[Result]) -> Sequence[Result]:
+        replica = self._replica
+        # An edit lets a routine be claimed again while its old check is still on its way here.
+        later = [] if len({each.claim.id for each in results}) == len(results) else results[1:]
+        with replica.crew.duty("settle"):
+            settled = await replica.store.write(settle, replica.settings, results[:1] if later else results)
+        replica.routines.drop(each.claim.held for each in (*settled.written, *settled.lost))
+        metrics.LEASES_LOST.inc(len(settled.lost))
+        verdicts = Counter(
+            (verdict.tier, verdict.outcome) for each in settled.written if (verdict := each.verdict)
+        )
+        for labels, count in verdicts.items():
+            metrics.CHECKS.labels(*labels).inc(count)
+        for each in settled.written:
+            if each.judgement:
+                self._report(each.judgement)
+        if any(outcome == "wake" for _, outcome in verdicts):
+            replica.bells.deliver.ring()
+        replica.bells.look.ring(0.02)
+        return [*settled.locked, *later]
+
+    def _report(self, judgement: Judgement) -> None:
+        routine, verdict = judgement.case.routine, judgement.verdict
+        if not verdict or (verdict.outcome, verdict.tier) == ("skip", "Tier0"):
+            return
+        write = log.warning if verdict.outcome == "error" else log.info
+        write(
+            "checked", routine=routine.name, outcome=verdict.outcome, tier=verdict.tier, reason=verdict.reason
+        )
+        if verdict.outcome == "error" and not judgement.case.row.failed_checks:
+            self._replica.parts.notifier.send(
+                routine.notify_channels, f'"{routine.name}" is failing', verdict.reason
+            )
+
+    def _give_up(self, due: Due, error: Exception) -> None:
+        if due.source_fault:
+            self._replica.routines.drop([due.claim.held])
+        else:
+            fault = RuntimeError(f"wakegate failed in this check ({type(error).__name__}); see its log")
+            self._judging.add([due._replace(source_fault=fault)])
+
+
+def _may_sleep(due: Due) -> bool:
+    """Whether, with no unread change, the ladder can only say what it says to quiet."""
+    claim, outline, now = due.claim, due.outline, due.now
+    return (
+        outline.sleeps_through_quiet
+        and not due.is_asked
+        and not (claim.wake_at and claim.wake_at <= now)
+        and not outline.pace.is_overdue(claim.silent_since, now)
+        and bool(claim.next_run_at and claim.next_run_at <= now)
+    )
+
+
+def _admit_all(
+    parts: Parts, claimed: list[Claim], now: datetime
+) -> tuple[dict[str, tuple[int, Outline]], list[Refusal]]:
+    with parts.store.read() as tx:
+        rows = routines.load(tx, [claim.id for claim in claimed])
+    current = {c.id: c for c in claimed if c.id in rows and rows[c.id].revision == c.revision}
+    admitted, refused = admit_all(parts, map(rows.__getitem__, current), now)
+    found = {routine.id: (routine.revision, _outline_of(routine)) for routine in admitted.values()}
+    return found, [Refusal(current[each], rows[each], error) for each, error in refused.items()]
+
+
+def _outline_of(routine: Routine) -> Outline:
+    entities = frozenset(watch.entity_name.casefold() for watch in routine.config.watched_entities)
+    return _shared(Pace.of(routine), entities, sleeps_through_quiet(routine.config.wake_gate))
+
+
+def _judge_all(parts: Parts, batch: list[Due]) -> tuple[list[Result], list[Refusal]]:
+    ids = [due.claim.id for due in batch]
+    # Nudges are read before what they stand for, so that answering them loses nothing.
+    with parts.store.read() as tx:
+        rows, asked = routines.load(tx, ids), nudges.of(tx, ids)
+    cases, dues, refusals = [], [], []
+    for due in batch:
+        claim, fault, row = due.claim, due.source_fault, rows.get(due.claim.id)
+        if not row or row.revision != claim.revision:
+            continue
+        if isinstance(fault, Invalid):
+            refusals.append(Refusal(claim, row, fault))
+            continue
+        on_schedule = bool(claim.next_run_at and claim.next_run_at <= due.now)
+        cases.append(Case(row, parse(row), on_schedule, asked.get(row.id, ()), str(fault) if fault else None))
+        dues.append(due)
+    judgements = judge(parts, cases, tx.now, parts.tracker.read) if cases else []
+    return [
+        Result(due.claim, due.outline.pace, due.now, each) for due, each in zip(dues, judgements, strict=True)
+    ], refusals

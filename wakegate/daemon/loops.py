@@ -1,0 +1,165 @@
+"""How the daemon's duties wait, repeat and gather into batches."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
+
+import structlog
+
+from wakegate.daemon import metrics
+from wakegate.store.database import STORE_DOWN, cause_of
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+AGAIN_SECONDS = 0.25
+
+
+class Bell:
+    """Tells a loop that there may be work. Rings that come while it works count as one."""
+
+    def __init__(self) -> None:
+        self._rung = asyncio.Event()
+        self._timer: asyncio.Handle | None = None
+        self._rings_at = 0.0
+
+    def ring(self, after: float = 0) -> None:
+        """Only the earliest of the rings that are yet to come is kept."""
+        if after <= 0:
+            self._rung.set()
+        elif not self._timer or time.monotonic() + after < self._rings_at:
+            if self._timer:
+                self._timer.cancel()
+            self._rings_at = time.monotonic() + after
+            self._timer = asyncio.get_running_loop().call_later(after + 0.001, self._fire)
+
+    async def wait(self) -> None:
+        await self._rung.wait()
+        self._rung.clear()
+
+    def _fire(self) -> None:
+        self._timer = None
+        self._rung.set()
+
+
+class Crew:
+    """The tasks under way, and the duties that should not take long."""
+
+    def __init__(self) -> None:
+        self.tasks: set[asyncio.Task[Any]] = set()
+        self.patience = math.inf
+        """For how many seconds a batch is tried again."""
+        self._duties: dict[object, tuple[str, float]] = {}
+        self._complained: dict[str, float] = {}
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        self.tasks.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    async def repeat(
+        self, name: str, step: Callable[[], Awaitable[Any]], bell: Bell, every: float = 0
+    ) -> None:
+        """Run `step` when the bell rings, and `every` so many seconds."""
+        while True:
+            try:
+                with self.duty(name):
+                    await step()
+            except Exception as error:
+                self.complain(name, error)
+                await asyncio.sleep(AGAIN_SECONDS)
+                bell.ring()
+            if every:
+                bell.ring(every)
+            await bell.wait()
+
+    @contextmanager
+    def duty(self, name: str) -> Iterator[None]:
+        self._duties[key := object()] = name, time.monotonic()
+        try:
+            yield
+        finally:
+            del self._duties[key]
+
+    def stalled(self, seconds: float) -> list[str]:
+        return sorted({name for name, since in self._duties.values() if time.monotonic() - since > seconds})
+
+    def complain(self, name: str, error: BaseException) -> None:
+        metrics.DUTY_ERRORS.inc()
+        if time.monotonic() > self._complained.get(name, 0):
+            self._complained[name] = time.monotonic() + 5
+            expected = isinstance(error, STORE_DOWN)
+            log.error("duty_failed", duty=name, cause=cause_of(error), exc_info=None if expected else error)
+
+    async def rest(self, seconds: float = math.inf) -> None:
+        """Wait until nothing is under way."""
+        deadline = time.monotonic() + seconds
+        while (self.tasks or self._duties) and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        self.tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self.complain("task", error)
+
+
+class Batcher(Generic[T]):
+    """Hands `work` all that has gathered while it was busy, and again whatever it returns.
+
+    While the store is down, items wait. Any other fault is narrowed down to the items that cause it.
+    """
+
+    def __init__(
+        self,
+        crew: Crew,
+        name: str,
+        work: Callable[[list[T]], Awaitable[Sequence[T]]],
+        give_up: Callable[[T, Exception], None],
+        *,
+        workers: int = 1,
+        size: int = 10_000,
+    ) -> None:
+        self._crew, self._name, self._work, self._give_up, self._size = crew, name, work, give_up, size
+        self._free = workers
+        self._waiting: list[T] = []
+        self._stuck_since: float | None = None
+
+    def add(self, items: Iterable[T]) -> None:
+        self._waiting.extend(items)
+        if self._waiting and self._free:
+            self._free -= 1
+            self._crew.start(self._drain())
+
+    async def _drain(self) -> None:
+        try:
+            while self._waiting:
+                batch, self._waiting = self._waiting[: self._size], self._waiting[self._size :]
+                if self._waiting:
+                    self.add(())
+                again = await self._attempt(batch)
+                self._stuck_since = (self._stuck_since or time.monotonic()) if again else None
+                if self._stuck_since and time.monotonic() - self._stuck_since < self._crew.patience:
+                    self._crew.start(self._add_later(again))
+        finally:
+            self._free += 1
+
+    async def _attempt(self, batch: list[T]) -> Sequence[T]:
+        try:
+            return await self._work(batch)
+        except Exception as error:
+            self._crew.complain(self._name, error)
+            if isinstance(error, STORE_DOWN):
+                return batch
+            if len(batch) == 1:
+                self._give_up(batch[0], error)
+                return ()
+        half = len(batch) // 2
+        return [*await self._attempt(batch[:half]), *await self._attempt(batch[half:])]
+
+    async def _add_later(self, items: Sequence[T]) -> None:
+        await asyncio.sleep(AGAIN_SECONDS)
+        self.add(items)

@@ -1,0 +1,112 @@
+"""What the loops of one daemon share."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import structlog
+
+from wakegate.daemon.loops import Bell, Crew
+from wakegate.daemon.parts import Parts
+from wakegate.settings.root import Settings
+from wakegate.store import leases, replicas
+from wakegate.store.database import Tx
+from wakegate.store.leases import Held
+from wakegate.store.tables import user_routine, user_routine_run
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+LONGEST_CHECK_SECONDS = 1800
+LEAVE_SECONDS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Bells:
+    look: Bell = field(default_factory=Bell)
+    intake: Bell = field(default_factory=Bell)
+    mend: Bell = field(default_factory=Bell)
+    check: Bell = field(default_factory=Bell)
+    deliver: Bell = field(default_factory=Bell)
+    rescue: Bell = field(default_factory=Bell)
+    renew: Bell = field(default_factory=Bell)
+    watch: Bell = field(default_factory=Bell)
+
+
+class Holdings:
+    """The leases that this replica is working under, each with the time it was taken."""
+
+    def __init__(self) -> None:
+        self._since: dict[Held, float] = {}
+
+    def __len__(self) -> int:
+        return len(self._since)
+
+    def take(self, held: Iterable[Held]) -> None:
+        self._since.update(dict.fromkeys(held, time.monotonic()))
+
+    def drop(self, held: Iterable[Held]) -> None:
+        for each in held:
+            self._since.pop(each, None)
+
+    def aged(self, least: float = 0, most: float = float("inf")) -> list[Held]:
+        now = time.monotonic()
+        return [each for each, since in self._since.items() if least <= now - since < most]
+
+
+class Replica:
+    def __init__(self, parts: Parts) -> None:
+        self.id = str(uuid.uuid4())
+        self.parts = parts
+        self.store = parts.store
+        self.crew = Crew()
+        self.bells = Bells()
+        self.routines = Holdings()
+        self.runs = Holdings()
+        self.is_stopping = False
+        self._left: dict[str, float] = {}
+        self._threads = ThreadPoolExecutor(64, "source")
+
+    @property
+    def settings(self) -> Settings:
+        return self.parts.settings
+
+    @staticmethod
+    def new_lease() -> str:
+        return uuid.uuid4().hex[:16]
+
+    async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
+        """For work that may wait on a source, and so must not take the store's threads."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
+
+    def leave_to_others(self, routine_ids: Iterable[str]) -> None:
+        self._left.update(dict.fromkeys(routine_ids, time.monotonic() + LEAVE_SECONDS))
+
+    def left_to_others(self) -> list[str]:
+        self._left = {each: until for each, until in self._left.items() if until > time.monotonic()}
+        return list(self._left)
+
+    def forget_what_was_left(self) -> None:
+        self._left.clear()
+
+    async def renew(self) -> list[Held]:
+        """Extend the leases, and return those on runs that turn out to be lost."""
+        young = self.settings.lease_seconds / 6
+        return await self.store.write(
+            self._renew, self.routines.aged(young, LONGEST_CHECK_SECONDS), self.runs.aged(young)
+        )
+
+    def _renew(self, tx: Tx, routines: Sequence[Held], runs: Sequence[Held]) -> list[Held]:
+        seconds = self.settings.lease_seconds
+        replicas.report(tx, self.id, self.settings.names, seconds)
+        leases.renew(tx, user_routine, routines, seconds)
+        leases.renew(tx, user_routine_run, runs, seconds)
+        kept = leases.still_held(tx, user_routine_run, runs)
+        return [each for each in runs if each not in kept]
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,59 @@
+"""The loops that look for changes on behalf of routines with `onChange`: one for each entity."""
+
+import asyncio
+import time
+from functools import partial
+
+from wakegate.daemon.loops import Bell, Crew
+from wakegate.daemon.replica import Replica
+from wakegate.store import subscriptions
+
+
+class Watcher:
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._loops: dict[str, tuple[Bell, asyncio.Task[None]]] = {}
+        self._listening_with: object = None
+        # Not the replica's crew: a slow source is no stall of the daemon.
+        self._crew = Crew()
+
+    async def step(self) -> None:
+        """Keep one loop for each entity that is watched in this way."""
+        parts = self._replica.parts
+        wanted = await self.entities()
+        for name in (
+            self._loops.keys() - wanted.keys() if self._listening_with is parts else list(self._loops)
+        ):
+            self._loops.pop(name)[1].cancel()
+        for name in wanted.keys() - self._loops.keys():
+            bell = Bell()
+            poll = partial(self._poll_politely, wanted[name], bell)
+            self._loops[name] = bell, self._crew.start(self._crew.repeat("watch", poll, bell))
+        if wanted and self._listening_with is not parts:
+            self._listening_with = parts
+            parts.tracker.listen(partial(asyncio.get_running_loop().call_soon_threadsafe, self._ring))
+
+    async def entities(self) -> dict[str, str]:
+        polled = {name.casefold() for name in await self._replica.store.fetch(subscriptions.polled_entities)}
+        return {
+            name.casefold(): name for name in self._replica.settings.entities if name.casefold() in polled
+        }
+
+    async def poll(self, entity: str) -> None:
+        if await self._replica.in_thread(self._replica.parts.tracker.poll, entity):
+            self._replica.bells.check.ring()
+
+    async def _poll_politely(self, entity: str, bell: Bell) -> None:
+        started = time.monotonic()
+        await self.poll(entity)
+        if own := self._replica.settings.entities.get(entity):
+            # However large the table, polling takes at most a fifth of the source's time.
+            bell.ring(max(own.poll_seconds, 4 * (time.monotonic() - started)))
+
+    def _ring(self, entity: str) -> None:
+        if loop := self._loops.get(entity.casefold()):
+            loop[0].ring()
+
+    def stop(self) -> None:
+        for _, task in self._loops.values():
+            task.cancel()
