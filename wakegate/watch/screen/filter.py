@@ -1,0 +1,91 @@
+"""The screen that every `extraFilter` passes before any of it reaches a database."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from sqlglot import Dialect, ParseError, exp
+from sqlglot.tokens import Token
+
+from wakegate.routine.errors import Invalid
+from wakegate.watch.entity import Entity
+from wakegate.watch.screen.anchors import Anchor, anchors_of
+from wakegate.watch.screen.habits import check_habits
+from wakegate.watch.screen.names import Lookup, Resolver
+from wakegate.watch.screen.pieces import check_calls, pieces_of, sql_of
+from wakegate.watch.screen.stability import is_stable
+from wakegate.watch.screen.tokens import tokens_of
+from wakegate.watch.screen.vocabulary import VOCABULARIES
+
+MAX_CHARACTERS = 4000
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    sql: str = "1 = 1"
+    """For the entity's table under `ALIAS`. Send it without parameters: % and : in it are plain text."""
+    is_stable: bool = True
+    """A row's own values settle it: it reads no clock and no other table."""
+    columns: frozenset[str] = frozenset()
+    """Those of the watched entity that it reads."""
+    anchors: tuple[Anchor, ...] = ()
+    tables: tuple[Entity, ...] = ()
+    """What its subqueries read."""
+
+    @property
+    def anchor(self) -> Anchor | None:
+        """The likeliest to single out few rows: an id rather than a status."""
+        return max(self.anchors, key=lambda anchor: sum(map(str.isdigit, anchor.literals[0])), default=None)
+
+
+def screen(text: str, entity: Entity, lookup: Lookup) -> Filter:
+    """Raises `Invalid` with the cause. A blank text lets every row in."""
+    if not text.strip():
+        return Filter()
+    try:
+        return _screen(text, entity, lookup)
+    except Invalid as error:
+        raise Invalid(f"extraFilter: {error}") from None
+    except RecursionError:
+        raise Invalid("extraFilter: it is nested too deeply; take out some brackets") from None
+
+
+def _screen(text: str, entity: Entity, lookup: Lookup) -> Filter:
+    if len(text) > MAX_CHARACTERS:
+        raise Invalid(f"it is longer than {MAX_CHARACTERS:,} characters")
+    dialect, words = _dialect(entity.dialect.name), VOCABULARIES[entity.dialect.name]
+    tokens = tokens_of(text, dialect, entity.dialect.name)
+    check_calls(tokens, words)
+    resolver = Resolver(entity, lookup, words)
+    resolver.resolve(_parse(text, tokens, dialect))
+    pieces = pieces_of(text, tokens, resolver.names, words)
+    check_habits(pieces, words)
+    return Filter(
+        sql_of(pieces),
+        is_stable(pieces, words),
+        frozenset(resolver.columns),
+        tuple(anchors_of(pieces)),
+        tuple(resolver.tables),
+    )
+
+
+def _parse(text: str, tokens: list[Token], dialect: Dialect) -> exp.Expr:
+    if tokens[0].text.upper() in ("WHERE", "SELECT", "AND", "OR"):
+        raise Invalid(f"it must be one condition, with no {tokens[0].text.upper()} before it")
+    try:
+        [condition] = dialect.parser().parse_into(exp.Condition, list(tokens), text)
+    except ParseError as error:
+        near = error.errors[0].get("highlight") if error.errors else None
+        raise Invalid(
+            "it is not one SQL condition" + (f': look near "{near[:40]}"' if near else "")
+        ) from None
+    except (ValueError, TypeError, LookupError, AttributeError):
+        # sqlglot's builders take for granted that a function has the right arguments.
+        raise Invalid("it is not one SQL condition: look at the arguments of its functions") from None
+    if condition is None:
+        raise Invalid("it is not one SQL condition")
+    return condition
+
+
+@cache
+def _dialect(name: str) -> Dialect:
+    return Dialect.get_or_raise(name)
