@@ -6,7 +6,7 @@ Every value leaves an object through `_read`, so no route to a list that was cut
 import re
 from typing import Any
 
-from wakegate.routine.expression.run import ExpressionError, charge, current
+from wakegate.routine.expression.run import ExpressionError, charge, charge_text, current
 from wakegate.routine.expression.values import UNDEFINED, Set, kind, nullish, to_text, to_units
 
 DELTA_LISTS = frozenset({"sampleRecords", "sampleKeys", "removedKeys", "recordChanges", "pendingKeys"})
@@ -14,9 +14,16 @@ _COUNTED_BY = {"pendingKeys": "pendingCount", "removedKeys": "removedCount"}
 _INDEX = re.compile(r"0|[1-9][0-9]{0,15}")
 
 
+def to_key(value: Any) -> str:
+    """Finding a key compares its text, so a long one is paid for."""
+    key = to_text(value)
+    charge_text(len(key))
+    return key
+
+
 def member(holder: Any, key: Any) -> Any:
     """`holder[key]`. Only the data's own keys exist: there is no prototype."""
-    name = key if type(key) is str else to_text(key)
+    name = key if type(key) is str and len(key) < 128 else to_key(key)
     if type(holder) is dict:
         return _read(holder, name)
     if nullish(holder):
@@ -43,8 +50,7 @@ def column(row: Any, name: str) -> Any:
     """A row's column. As in a filter, its name may differ in case."""
     if type(row) is dict and name not in row:
         charge(len(row) / 8)
-        folded = name.casefold()
-        name = next((each for each in row if each.casefold() == folded), name)
+        name = next((each for each in row if len(each) == len(name) and each.lower() == name.lower()), name)
     return member(row, name)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cmp_to_key
 from typing import Any
 
-from wakegate.routine.expression.access import items_of
+from wakegate.routine.expression.access import items_of, to_key
 from wakegate.routine.expression.operators import less, same_contents, strictly_equal
 from wakegate.routine.expression.run import ExpressionError, charge, charge_copy
 from wakegate.routine.expression.values import (
@@ -13,6 +13,7 @@ from wakegate.routine.expression.values import (
     Date,
     Set,
     join,
+    kind,
     nullish,
     to_integer,
     to_number,
@@ -121,9 +122,7 @@ def new_set(values: Any = None) -> Set:
 
 
 def _identity(item: Any) -> Any:
-    if isinstance(item, list | dict | Date | bool):
-        return ("object", id(item))
-    return ("NaN",) if _both_nan(item) else item
+    return id(item) if isinstance(item, list | dict | Date) else (kind(item), to_key(item))
 
 
 METHODS: dict[str, Callback] = {

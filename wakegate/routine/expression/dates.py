@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import MAXYEAR, MINYEAR, UTC, datetime
 from typing import Any
 
 from wakegate.routine.expression.run import ExpressionError, charge, current
@@ -14,7 +14,7 @@ _LATEST = 8.64e15
 
 
 def iso_time(text: str) -> float | None:
-    """The time of an ISO 8601 date or timestamp, which is how a row's dates arrive."""
+    """The time of an ISO 8601 date or timestamp, which is how a row's dates arrive. It keeps microseconds."""
     if not _ISO_DATE.fullmatch(text):
         return None
     try:
@@ -25,11 +25,11 @@ def iso_time(text: str) -> float | None:
 
 
 def _time(moment: datetime) -> float:
-    return float((moment - EPOCH) // MILLISECOND)
+    return (moment - EPOCH) / MILLISECOND
 
 
 def now() -> float:
-    return _time(current.get().now)
+    return _time(current.get().now) // 1
 
 
 def parse(value: Any) -> float:
@@ -39,12 +39,29 @@ def parse(value: Any) -> float:
     # JavaScript guesses at most text that has a digit. NaN in its place would make every comparison false.
     if time is None and any(map(str.isdigit, text)):
         raise ExpressionError("a date must be in ISO 8601, such as 2027-01-31 or 2027-01-31T09:00:00Z")
-    return math.nan if time is None else time
+    return math.nan if time is None else time // 1
 
 
-def new_date(value: Any = ...) -> Date:
+def utc(year: Any, month: Any = 0, day: Any = 1, hours: Any = 0, minutes: Any = 0, seconds: Any = 0) -> float:
+    """`Date.UTC`: months count from 0, and a part that overflows carries into the next."""
+    parts = [to_number(part) for part in (year, month, day, hours, minutes, seconds)]
+    if not all(abs(part) < _LATEST for part in parts):
+        return math.nan
+    year, month, day, hours, minutes, seconds = map(int, parts)
+    year += (1900 if 0 <= year <= 99 else 0) + month // 12
+    if not MINYEAR <= year <= MAXYEAR:
+        raise ExpressionError("the date is outside the years 1 to 9999")
+    since_first: int = (((day - 1) * 24 + hours) * 60 + minutes) * 60 + seconds
+    return _time(datetime(year, month % 12 + 1, 1, tzinfo=UTC)) + since_first * 1000
+
+
+def new_date(value: Any = ..., *parts: Any) -> Date:
     if value is ...:
         return Date(now())
+    if len(parts) > 5:
+        raise ExpressionError("new Date() takes a year, month, day, hour, minute and second at most")
+    if parts:
+        value = utc(value, *parts)
     time = parse(value) if isinstance(value, str | list | dict) else to_number(value)
     return Date(float(math.trunc(time)) if abs(time) <= _LATEST else math.nan)
 

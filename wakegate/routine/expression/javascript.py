@@ -50,11 +50,11 @@ def _language() -> Language:
     return Language(tree_sitter_javascript.language())
 
 
-def read(text: str) -> ast.expr:
+def read(text: str, could_be_python: bool) -> ast.expr:
     # In parentheses, a line break ends no statement and a brace opens no block.
     source = f"({text}\n)".encode()
     root = Parser(_language()).parse(source).root_node
-    reader = _Reader(source, len(text))
+    reader = _Reader(source, len(text), could_be_python)
     reader.check_syntax(root)
     whole = root.children[0].children[0]
     if whole.type != "parenthesized_expression" or whole.end_byte != len(source):
@@ -83,7 +83,8 @@ def _operator(node: Node) -> str:
 
 
 class _Reader:
-    def __init__(self, source: bytes, length: int) -> None:
+    def __init__(self, source: bytes, length: int, could_be_python: bool) -> None:
+        self._could_be_python = could_be_python
         self._source, self._length, self._depth = source, length, 0
 
     def _offset(self, byte: int) -> int:
@@ -217,7 +218,7 @@ class _Reader:
         if operator in _ORDERING and _operator(left) != "in":
             (first, *others), operators = self._run_of(node, _ORDERING.__contains__)
             return ast.Compare(first, [_ORDERING[each]() for each in operators], others)
-        if operator not in ("===", "!==") and beside & _COMPARING.keys():
+        if self._could_be_python and beside & _COMPARING.keys():
             raise Ambiguous(*self.refusal(token, "these comparisons need parentheses").args)
         return ast.Compare(self.expression(left), [_COMPARING[operator]()], [self.expression(right)])
 

@@ -7,7 +7,6 @@ from wakegate.routine.expression import access, arrays, dates, numeric, plain, p
 from wakegate.routine.expression.patterns import is_found
 from wakegate.routine.expression.run import ExpressionError, charge, charge_text
 from wakegate.routine.expression.values import (
-    UNDEFINED,
     Date,
     Set,
     concatenate,
@@ -24,7 +23,7 @@ Table = dict[str, Callable[..., Any]]
 def _from_entries(pairs: Any) -> dict[str, Any]:
     items = access.items_of(pairs)
     charge(len(items))
-    return {to_text(access.member(pair, 0)): access.member(pair, 1) for pair in items}
+    return {access.to_key(access.member(pair, 0)): access.member(pair, 1) for pair in items}
 
 
 FUNCTIONS: Table = {
@@ -41,6 +40,7 @@ FUNCTIONS: Table = {
     "JSON.stringify": plain.stringify,
     "Date.now": dates.now,
     "Date.parse": dates.parse,
+    "Date.UTC": dates.utc,
     "new Date": dates.new_date,
     "new Set": arrays.new_set,
     **numeric.FUNCTIONS,
@@ -100,5 +100,5 @@ SYNTAX: Table = {
     "<template>": concatenate,
     "<typeof>": type_of,
     "<test>": is_found,
-    "<last>": lambda *values: values[-1] if values else UNDEFINED,
+    "<last>": lambda *values: values[-1],
 }

@@ -184,7 +184,7 @@ class Lowering:
             raise refusal(node.col_offset, "only functions and methods that are named can be called")
         called = ast.unparse(function)
         if called not in SYNTAX:
-            if called not in FUNCTIONS or called in self._scope:
+            if called not in FUNCTIONS:
                 raise refusal(
                     node.col_offset, f'no function is named "{called}"{did_you_mean(called, FUNCTIONS)}'
                 )

@@ -90,6 +90,9 @@ def _ordering(holds: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
             return holds(left, right)
         left, right = _primitive(left), _primitive(right)
         if type(left) is str and type(right) is str:
+            # As text, "2027-01-02 10:00" would come before "2027-01-02T09:00Z".
+            if (first := iso_time(left)) is not None and (second := iso_time(right)) is not None:
+                return holds(first, second)
             charge_text(min(len(left), len(right)))
             return holds(to_units(left), to_units(right))
         return holds(operand(left), operand(right))

@@ -19,12 +19,10 @@ class Pattern:
 
         if unknown := set(flags) - set("gimsu"):
             raise refusal(offset, f'the flag "{min(unknown)}" is not supported; g, i, m, s and u are')
-        options = re2.Options()
-        options.log_errors = False
-        options.max_mem = 1 << 18
         modes = "".join(f"(?{flag})" for flag in flags if flag in "ims")
+        self._source = modes + "".join(_for_re2(source, "s" in flags))
         try:
-            self._compiled = re2.compile(modes + "".join(_for_re2(source, "s" in flags)), options)
+            self._compiled()
         except re2.error as error:
             cause = error.args[0].decode(errors="replace")
             raise refusal(
@@ -32,12 +30,22 @@ class Pattern:
             ) from None
         self.is_global = "g" in flags
 
+    def _compiled(self) -> Any:
+        """From re2's own small cache: kept here, thousands of routines could hold gigabytes of automata."""
+        import re2
+
+        options = re2.Options()
+        options.log_errors = False
+        options.max_mem = 1 << 18
+        return re2.compile(self._source, options)
+
     def matches(self, text: str) -> Iterator[Any]:
         """The first match, or all of them under the g flag."""
+        compiled = self._compiled()
         # Carrying captures through the slow path costs more for each group.
-        weight = self._compiled.programsize * (1 + self._compiled.groups / 8) / _WORK_A_STEP
-        charge(4 + len(text) * weight)
-        for found in self._compiled.finditer(from_units(text, "replace")):
+        weight = compiled.programsize * (1 + compiled.groups / 8) / _WORK_A_STEP
+        charge(4 + compiled.programsize / 16 + len(text) * weight)
+        for found in compiled.finditer(from_units(text, "replace")):
             yield found
             if not self.is_global:
                 return

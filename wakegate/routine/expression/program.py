@@ -72,7 +72,7 @@ def _step(holder: Any, key: Any) -> Any:
     return None if nullish(holder) else member_from_end(holder, key)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16_384)
 def compile_expression(text: str, aliases: tuple[str, ...]) -> Expression:
     """Raises `Invalid`, with the column. `aliases` are the keys of `deltas`."""
     if len(text) > MAX_LENGTH:

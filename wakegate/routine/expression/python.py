@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from typing import cast
 
 from wakegate.routine.expression.run import refusal
 from wakegate.routine.expression.syntax import (
@@ -53,8 +54,7 @@ def parse(text: str) -> ast.expr:
 
 
 def rewrite(tree: ast.expr) -> ast.expr:
-    rewritten: ast.expr = _Rewriter().visit(tree)
-    return rewritten
+    return cast(ast.expr, _Rewriter().visit(tree))
 
 
 class _Rewriter(ast.NodeTransformer):

@@ -67,7 +67,7 @@ def of_call(name: str, subject: Shape, returned: Shape) -> Shape:
 
 def check_is_no_container(shape: Shape, offset: int) -> None:
     """Refuse `deltas.t > 0` and `signals > 0`, which JavaScript would answer with a silent false."""
-    if shape == ARRAY or shape == Shape("array", ROW):
+    if shape.kind == "array":
         raise refusal(offset, "this is an array, not a number: use its length")
     if shape in (DELTA, DELTAS):
         raise refusal(offset, "this is not a number: use a watch's changedCount, or totalChangedCount")

@@ -18,6 +18,7 @@ WHITESPACE = "\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff" + "".jo
 )
 DECIMAL = re.compile(r"[+-]?(?:Infinity|(?:[0-9]++\.?+[0-9]*+|\.[0-9]++)(?:[eE][+-]?[0-9]++)?)")
 _PREFIXED = re.compile(r"0(?:[xX][0-9a-fA-F]++|[oO][0-7]++|[bB][01]++)")
+_HALF = re.compile(r"[\ud800-\udfff]+")
 _ASTRAL = re.compile("[\U00010000-\U0010ffff]+")
 
 
@@ -168,9 +169,10 @@ def _surrogates(found: re.Match[str]) -> str:
 
 
 def from_units(text: str, lone_half: str = "surrogatepass") -> str:
-    if text.isascii():
+    """The text with each pair of UTF-16 halves made one character again."""
+    if text.isascii() or not _HALF.search(text):
         return text
-    encoded = text.encode("utf-16-le", "surrogatepass")
-    # The codec is slow over half a pair, which only slicing an emoji or an escape can make.
-    charge(max(0, len(text) - len(text.encode("utf-8", "ignore").decode())) / 4)
-    return encoded.decode("utf-16-le", lone_half)
+    charge_text(4 * len(text))
+    # The codec is slow over each half.
+    charge((len(text) - len(_HALF.sub("", text))) / 2)
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", lone_half)

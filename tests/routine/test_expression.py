@@ -1,0 +1,243 @@
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.routine.expressions import NOW, ROWS, result_of, variables
+from wakegate.routine.context import Delta
+from wakegate.routine.errors import Invalid
+from wakegate.routine.expression.library import FUNCTIONS, METHODS
+from wakegate.routine.expression.program import ExpressionError, compile_expression
+
+MANUAL = (Path(__file__).parents[2] / "docs/expressions.md").read_text()
+RECORDS = "deltas.tickets.sampleRecords"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "deltas.tasks.changedCount >= resumeState.least",
+        "TotalChangedRecords > 0",
+        "deltas['Projects: Tasks'].sampleRecords.some(r => r.Priority === 'High' && !r.Owner?.length)",
+    ],
+)
+@pytest.mark.parametrize("rows", [ROWS, []])
+def test_memberjunction_expressions_follow_the_changes(text, rows):
+    delta = Delta("Projects: Tasks", added_count=len(rows), sample_records=rows).as_json()
+    deltas = {"tasks": delta, "Projects: Tasks": delta}
+    assert result_of(text, deltas=deltas, TotalChangedRecords=len(rows)).value is bool(rows)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("totalChangedCount > 0 and not signals", True),
+        ("not (totalChangedCount > 5) or False", True),
+        ("not totalChangedCount == 3", True),
+        ("not []", True),
+        ("signals or 'none'", "none"),
+        ("1 if payload.inner['items'] else 2", 2),
+        ("payload.missing is None and payload.n is not None", True),
+        ("'c' not in payload.tags and 'FULL' in payload.text", True),
+        (f"any(r['Priority'] in {{'High', 'Top'}} and not r.get('Owner') for r in {RECORDS})", True),
+        (f"all(r.id > 1 for r in {RECORDS} if r.Owner)", True),
+        (f"any(r.id == 1 or r.no.such for r in {RECORDS})", True),
+        (f"sum(float(r.amount) for r in {RECORDS})", 14.5),
+        (f"next((r.id for r in {RECORDS} if r.Owner), None)", 2),
+        ("[name for name, d in deltas.items() if d.changedCount]", ["tickets"]),
+        ("[a + b for a in 'xy' for b in payload.tags[:2]]", ["xb", "xa", "yb", "ya"]),
+        ("{key: i for i, key in enumerate(resumeState)}", {"least": 0}),
+        ("{**resumeState, 'a': [*'xy']} or 0", {"least": 2, "a": ["x", "y"]}),
+        ("len({len(tag) for tag in payload.tags})", 2),
+        ("max([s.id for s in signals], default=-1)", -1),
+        ("[min(3, 1), max(sorted([9, 10])), round(2.5), int('-7.9'), abs(-2)]", [1, 10, 2, -7, 2]),
+        ("payload.text.strip().lower().startswith(('cpu', 'disk'))", True),
+        ("'-'.join(payload.text.split()[1:-1]).count('-')", 1),
+        ("f'{payload.n} {None}'", "3 None"),
+        ("payload.tags.map(lambda tag: len(tag))", [1, 1, 2, 1]),
+        ("[-1 % 5, 'a-b-c'.replace('-', ''), payload.tags[1 - 2]] or 0", [4, "abc", "9"]),
+        ("  totalChangedCount > 0  # any\n    and 'é' < 'ü'", True),
+    ],
+)
+def test_python_spelling(text, expected):
+    assert result_of(text).value == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("'a' in payload.tags", True),
+        ("'b' in ('b', 'c')", True),
+        ("0 in payload.tags", False),
+        ("0 < totalChangedCount < 2", False),
+        ("elapsedMinutes // 60", 2),
+        ("-2 ** 2", -4),
+        ("payload.tags[-1]", "9"),
+        ("payload.tags[payload.tags.indexOf('z')]", None),
+        ("signals == [] && resumeState == {least: 2} && signals !== []", True),
+        ("set('ab') == set('ba')", True),
+        ("[1] + [2]", [1, 2]),
+        ("[-1 % 5, 'a-b-c'.replace('-', ''), '1' == 1]", [-1, "ab-c", True]),
+        ("len(signals) === 0 && payload.none == None", True),
+        ("9007199254740993 > 9007199254740992", True),
+        ("/* why */ totalChangedCount\n  > 1;", True),
+        (f"{RECORDS}.map(r => r.priority)", ["High", "Low"]),
+        (f"{RECORDS}.map(r => r.due < Date.now())", [True, False]),
+        (f"{RECORDS}.map(r => r.due > '2027-01-02T12:00:00Z')", [False, True]),
+        (f"{RECORDS}.map(r => (new Date() - r.due) / 3600000)", [3, -3]),
+        (f"{RECORDS}.map(r => r.due.getHours())", [9, 15]),
+        ("'2027-01-02T09:00:00.000002Z' > '2027-01-02T09:00:00.000001Z'", True),
+        (" || ".join(f"payload.n=={n}" for n in range(110, 0, -1)), True),
+    ],
+)
+def test_text_that_could_be_misread_has_the_documented_meaning(text, expected):
+    assert result_of(text).value == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "value", "truthy"),
+    [
+        ("signals", [], True),
+        ("signals or []", [], False),
+        ("0 / 0", None, False),
+        ("1 / 0", None, True),
+        ("payload.missing", None, False),
+        ("new Date()", "2027-01-02T12:00:00.000Z", True),
+        ("'😀'[0]", "\ufffd", True),
+    ],
+)
+def test_result_is_plain_json_and_is_true_by_its_spelling(text, value, truthy):
+    result = result_of(text)
+    assert (result.value, result.truthy) == (value, truthy)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("deltas.tikets.changedCount", 'column 8: no watch is named "tikets" (did you mean "tickets"?)'),
+        ("'é' && watermarks?.['x']", 'column 21: no watch is named "x" (the routine\'s watches: "tickets"'),
+        ("'é' and\n deltas.get('x')", 'column 21: no watch is named "x"'),
+        (
+            "deltas.tickets?.changeCount",
+            'column 17: a delta has no field "changeCount" (did you mean "changedC',
+        ),
+        ("Object.values(deltas).filter(d => d.truncated).some(d => d.rows)", 'no field "rows"'),
+        ("Object.entries(deltas).some(([, {rows}]) => rows)", 'no field "rows"'),
+        ("Object.keys(deltas).some(k => deltas[k].rows)", 'no field "rows"'),
+        ("any(d['rows'] for k, d in deltas.items())", 'no field "rows"'),
+        ("false && totalchangedcount", 'column 10: no variable is named "totalchangedcount" (did you mean'),
+        ("signals.some(s => s) && s", 'column 25: no variable is named "s"'),
+        (f"{RECORDS}.Priority", 'column 30: an array has no property "Priority"'),
+        ("signals > 0", "column 1: this is an array, not a number"),
+        ("deltas.tickets !== 0", "use a watch's changedCount"),
+        ("payload.text.contains('a')", 'column 14: no method is named "contains"'),
+        ("Math.flor(1)", 'no function is named "Math.flor" (did you mean "Math.floor"?)'),
+        ("Math.floor()", "Math.floor() takes 1 argument, not 0"),
+        ("Math.pow(...[1, 2])", "cannot take spread arguments"),
+        ("signals.some(true)", "column 14: some() needs a function"),
+        ("signals.some(s => { s.urgent })", "must end by returning a value"),
+        ("totalChangedCount > > 1", "column 21: syntax error"),
+        ("(totalChangedCount > 1", "syntax error"),
+        ("totalChangedCount and", "column 22: syntax error"),
+        ("totalChangedCount = 1", "compare with ==="),
+        ("payload.n > 1, payload.n < 5", "column 14: one expression is needed"),
+        ("1) || (2", "column 2: this parenthesis closes nothing"),
+        ("payload.n > 1 & payload.n < 5", "bitwise operators are not supported"),
+        ("payload.n > 1 == payload.yes", "need parentheses"),
+        ("payload.n ?? 1 || 2", "?? needs parentheses"),
+        ("payload.yes and signals.some(s => s)", 'Python\'s "and" and JavaScript\'s "=>" cannot be mixed'),
+        ("not (payload.yes) && true", "cannot be mixed"),
+        ("elapsedMinutes // 60 > 2 && payload.yes", "column 16: // is Python's floor division"),
+        ("sorted(signals, reverse=True)", "the only keyword argument"),
+        (r"/(a)\1/.test('aa')", "backreferences are not supported"),
+        ("payload.text.includes(/a/)", "goes with test(), match() or replace()"),
+        ("010", "no leading 0"),
+        ("[1,,2]", "holes"),
+        (" ", "the expression is empty"),
+    ],
+)
+def test_mistake_is_refused_when_compiled_with_its_column(text, message):
+    with pytest.raises(Invalid, match=re.escape(message)):
+        compile_expression(text, ("tickets",))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("payload.none.id > 0", 'column 14: cannot read "id" of null'),
+        ("payload.none[payload.text]", "column 14: cannot read a property of null"),
+        (f"{RECORDS}.some(r => r.Owner.includes('a'))", "column 48: cannot call includes() on null"),
+        ("payload.n.some(x => x)", "column 11: a number has no method some()"),
+        ("1 + len(payload.missing)", "column 5: undefined has no len()"),
+        ("JSON.parse(payload.text)", "not JSON"),
+        ("float(payload.text) > 0", "could not be read as a number"),
+        ("Date.parse('01/02/2027') > 0", "ISO 8601"),
+        ("routineName", "routineName has no value here"),
+    ],
+)
+def test_failure_is_an_error_that_holds_none_of_the_data(text, message):
+    with pytest.raises(ExpressionError, match=re.escape(message)) as raised:
+        result_of(text)
+    assert "FULL" not in str(raised.value)
+
+
+CUT = Delta("T", added_count=600, sample_records=ROWS, truncated=True, pending_count=600, pending_keys=[1, 2])
+
+
+@pytest.mark.parametrize(
+    ("text", "touched"),
+    [
+        ("deltas.t.sampleRecords.some(r => r.id === 500)", True),
+        ("watermarks.t.sampleRecords.length > 300", True),
+        ("deltas.t['sample' + 'Records'][250]", True),
+        ("Object.values(deltas).some(({sampleRecords}) => sampleRecords.length > 300)", True),
+        ("Object.values(deltas.t).flat().includes(500)", True),
+        ("JSON.stringify(deltas).includes('urgent')", True),
+        ("({...deltas.t}).sampleRecords[250]", True),
+        ("any(500 in d.get('pendingKeys') for d in deltas.values())", True),
+        ("deltas.t.changedCount > 1000 || deltas.t.pendingCount > 1000", False),
+        ("Object.values(deltas).some(d => d.changedCount > 1000)", False),
+        ("deltas.t.changedCount > 1000 && deltas.t.sampleRecords.length", False),
+        ("deltas.t.removedKeys.includes(1)", False),
+        ("deltas.whole.sampleRecords.some(r => r.id === 500)", False),
+        ("payload.sampleRecords.length", False),
+    ],
+)
+def test_w9_reading_a_cut_list_is_noticed_by_any_route(text, touched):
+    deltas = {"t": CUT.as_json(), "whole": Delta("W", added_count=2, sample_records=ROWS).as_json()}
+    assert result_of(text, deltas=deltas, payload=CUT.as_json()).read_truncated is touched
+
+
+def test_pending_keys_are_cut_by_their_own_count():
+    for count, truncated in ((3, False), (2, True)):
+        delta = Delta("T", truncated=truncated, pending_count=count, pending_keys=[1, 2]).as_json()
+        assert result_of("9 in deltas.t.pendingKeys", deltas={"t": delta}).read_truncated is (count == 3)
+
+
+def test_explain_gives_each_path_once_even_when_evaluation_would_fail():
+    text = f"payload.none.id > resumeState?.['least'] || {RECORDS}.some(r => r.id > payload.n + payload.n)"
+    assert compile_expression(text, ("tickets",)).explain(variables(), NOW) == [
+        ("payload.none.id", None),
+        ("resumeState?.['least']", 2),
+        (RECORDS, ROWS),
+        ("payload.n", 3),
+    ]
+
+
+def test_threads_share_an_expression_and_no_state():
+    def total(n):
+        return result_of("payload.reduce((sum, x) => sum + x, 0)", payload=[n] * 3000).value
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(total, range(16))) == [n * 3000 for n in range(16)]
+
+
+def test_manual_names_everything_that_can_be_called():
+    names = {each.rpartition(".")[2].replace("getUTC", "get") for each in (*FUNCTIONS, *METHODS)}
+    assert [each for each in names if not re.search(rf"[`.]{each}\b", MANUAL)] == []
+
+
+def test_examples_in_the_manual_run():
+    examples = "".join(re.findall(r"```(?:js|python)\n(.*?)```", MANUAL, re.DOTALL)).splitlines()
+    assert {type(result_of(each).value) for each in examples} == {bool}
