@@ -118,6 +118,7 @@ REFUSED = {
     "[Due Date] > DATEADD(day, -1, GETDATE())": "compare with a time",
     "LEN(Name) > 1": "LENGTH(RTRIM(x))",
     "(" * 1500 + "n" + ")" * 1500: "nested too deeply",
+    "date(" * 23 + "n" + ")" * 23: "nested too deeply",
     "n = 1 OR " * 500 + "n = 1": "4,000 characters",
 }
 ARITHMETIC = {"[Due Date] > GETDATE() - 1": "count in days", "Name + 'x' = 'y'": "does not join text"}

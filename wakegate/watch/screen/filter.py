@@ -69,15 +69,18 @@ def _screen(text: str, entity: Entity, lookup: Lookup) -> Filter:
 
 
 def _parse(text: str, tokens: list[Token], dialect: Dialect) -> exp.Expr:
-    if tokens[0].text.upper() in ("WHERE", "SELECT", "AND", "OR"):
+    if text[tokens[0].start : tokens[0].end + 1].upper() in ("WHERE", "SELECT", "AND", "OR"):
         raise Invalid(f"it must be one condition, with no {tokens[0].text.upper()} before it")
+    # sqlglot backtracks, and without a bound date(date(date(...))) would take it hours.
+    parser = dialect.parser(max_nodes=8 * len(tokens) + 200)
     try:
-        [condition] = dialect.parser().parse_into(exp.Condition, list(tokens), text)
+        [condition] = parser.parse_into(exp.Condition, list(tokens), text)
     except ParseError as error:
         near = error.errors[0].get("highlight") if error.errors else None
-        raise Invalid(
-            "it is not one SQL condition" + (f': look near "{near[:40]}"' if near else "")
-        ) from None
+        hint = f': look near "{near[:40]}"' if near else ""
+        if "number of AST nodes" in str(error.errors):
+            raise Invalid("it is nested too deeply to be read; write it more plainly") from None
+        raise Invalid(f"it is not one SQL condition{hint}") from None
     except (ValueError, TypeError, LookupError, AttributeError):
         # sqlglot's builders take for granted that a function has the right arguments.
         raise Invalid("it is not one SQL condition: look at the arguments of its functions") from None

@@ -77,9 +77,7 @@ class Resolver:
         written = ".".join(part.name for part in node.parts)
         entity = self.lookup(written)
         if entity is None:
-            raise Invalid(
-                f'"{written}" is not a declared entity of this source, so a subquery cannot read it'
-            )
+            raise Invalid(f'"{written}" is not a declared entity of this source, so no subquery may read it')
         self.tables.append(entity)
         alias, given = f"{ALIAS}_{len(self.tables)}", node.args.get("alias")
         last = given.this if given else node.this
@@ -115,9 +113,7 @@ class Resolver:
 
     def _place(self, first: exp.Expr, last: exp.Expr | None, piece: Piece) -> None:
         if last is None or "start" not in first.meta or "end" not in last.meta:
-            raise Invalid(
-                f'"{first.name}" is a word of SQL; as a name, write {self.words.quoted(first.name)}'
-            )
+            raise Invalid(f'"{first.name}" is a keyword; as a name, write {self.words.quoted(first.name)}')
         self.names[first.meta["start"]] = (last.meta["end"], piece)
 
 

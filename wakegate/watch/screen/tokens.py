@@ -10,6 +10,7 @@ from wakegate.routine.errors import Invalid
 from wakegate.watch.screen.vocabulary import CLOCK_SYNONYMS
 
 T = TokenType
+MAX_DEPTH = 24
 
 # Only comments that every database ends in the same place. MySQL runs what is inside /*! */.
 _BLANK = re.compile(r"(?:\s|--[^\r\n]*+|/\*(?![!+]|M!)(?:(?!/\*|\*/).)*+\*/)*+", re.DOTALL)
@@ -58,6 +59,8 @@ def _check_nesting(tokens: list[Token]) -> None:
     depth = 0
     for token in tokens:
         depth += (token.token_type is T.L_PAREN) - (token.token_type is T.R_PAREN)
+        if depth > MAX_DEPTH:
+            raise Invalid(f"it is nested too deeply: the limit is {MAX_DEPTH} levels of brackets")
         if depth < 0:
             raise Invalid('it must be one condition, and a ")" has no "(" before it')
     if depth:
