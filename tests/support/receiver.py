@@ -22,7 +22,7 @@ class Request:
 
 
 class Receiver(ThreadingHTTPServer):
-    """Set `reply` to a function of the envelope that gives a body, (status, body) or (status, body, headers)."""
+    """`reply` is a function of the envelope: it gives a body, (status, body) or (status, body, headers)."""
 
     request_queue_size = 256
 

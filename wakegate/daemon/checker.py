@@ -154,10 +154,8 @@ class Checker:
         self._results.add(
             each for each in results if each.verdict or (each.judgement and each.judgement.ripe_at)
         )
-        edited = {due.claim.held for due in batch}.difference(
-            each.claim.held for each in (*results, *refusals)
-        )
-        replica.routines.drop(edited)
+        going_on = {each.claim.id for each in results} | {each.claim.id for each in refusals}
+        replica.routines.drop(due.claim.held for due in batch if due.claim.id not in going_on)
         return ()
 
     async def _ask_models(self, result: Result, judgement: Judgement) -> None:

@@ -124,6 +124,7 @@ def _first_check(row: Row, routine: Routine, now: datetime, *, again: bool) -> d
     if row.status == "Disabled":
         return None
     pace, schedule = Pace.of(routine), routine.schedule
+    regular: datetime | None
     if row.next_run_at:
         regular = min(row.next_run_at, now) if again else row.next_run_at
     elif schedule.mode != "Recurring" and (row.wake_at or row.check_at):

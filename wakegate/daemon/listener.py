@@ -10,7 +10,7 @@ from wakegate.store.database import CHANNEL, Store, connect_options
 async def listen(store: Store, heard: Callable[[], None]) -> None:
     import psycopg
 
-    arguments = store.engine.dialect.create_connect_args(store.url)[1] | connect_options(store.url)
+    arguments = {**store.engine.dialect.create_connect_args(store.url)[1], **connect_options(store.url)}
     while True:
         with suppress(psycopg.Error):
             async with await psycopg.AsyncConnection.connect(autocommit=True, **arguments) as connection:

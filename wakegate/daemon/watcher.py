@@ -31,7 +31,12 @@ class Watcher:
             self._loops[name] = bell, self._crew.start(self._crew.repeat("watch", poll, bell))
         if wanted and self._listening_with is not parts:
             self._listening_with = parts
-            parts.tracker.listen(partial(asyncio.get_running_loop().call_soon_threadsafe, self._ring))
+            loop = asyncio.get_running_loop()
+
+            def heard(entity: str) -> None:
+                loop.call_soon_threadsafe(self._ring, entity)
+
+            parts.tracker.listen(heard)
 
     async def entities(self) -> dict[str, str]:
         polled = {name.casefold() for name in await self._replica.store.fetch(subscriptions.polled_entities)}

@@ -185,7 +185,7 @@ def read_object(column: str, text: str | None) -> dict[str, Any]:
     if given is None:
         return {}
     if not isinstance(given, dict):
-        kind = {list: "an array", str: "a string"}.get(type(given), "a single value")
+        kind = {"list": "an array", "str": "a string"}.get(type(given).__name__, "a single value")
         raise Invalid(f"{column} must be a JSON object, not {kind}")
     if text.count("{") + text.count("[") > MAX_DEPTH and _depth(given) > MAX_DEPTH:
         raise Invalid(f"{column} is nested deeper than the limit of {MAX_DEPTH} levels")

@@ -20,7 +20,7 @@ from wakegate.settings.root import Settings
 DEFAULT_FILE = Path("wakegate.toml")
 
 
-class _Outside(BaseSettings, Settings, env_prefix="WAKEGATE_", env_nested_delimiter="__", frozen=True):
+class _Outside(BaseSettings, Settings, env_prefix="WAKEGATE_", env_nested_delimiter="__", frozen=True):  # type: ignore[misc]
     """Tells pydantic-settings which keys there are."""
 
 

@@ -80,8 +80,8 @@ class Settings(Strict):
         return frozenset(name_key(kind, name) for kind, section in self._sections() for name in section)
 
     def _sections(self) -> Iterator[tuple[str, Mapping[str, BaseModel]]]:
-        yield from {"source": self.sources, "entity": self.entities, "model": self.models}.items()
-        yield from {"agent": self.agents, "action": self.actions, "channel": self.channels}.items()
+        yield from (("source", self.sources), ("entity", self.entities), ("model", self.models))
+        yield from (("agent", self.agents), ("action", self.actions), ("channel", self.channels))
 
     @field_validator("listen")
     @classmethod

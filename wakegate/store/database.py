@@ -41,7 +41,7 @@ class Tx:
     now: datetime
     postgres: bool
 
-    def run(self, statement: sa.Executable, **values: Any) -> sa.CursorResult[Any]:
+    def run(self, statement: sa.Executable, **values: Any) -> sa.CursorResult[*tuple[Any, ...]]:
         """Execute with named parameters, of which `now` is always one."""
         return self.conn.execute(statement, {"now": self.now, **values})
 

@@ -63,4 +63,4 @@ def backlog(tx: Tx) -> Backlog:
     pending = sa.select(count, sa.func.min(run.created_at)).where(runs.PENDING, runs.IN_SERVICE)
     running = sa.select(count).select_from(user_routine_run).where(runs.RUNNING)
     counts = (value for select in (due, pending, running) for value in tx.run(select).one())
-    return Backlog._make((dict(states.all()), *counts))
+    return Backlog._make(({row[0]: row[1] for row in states}, *counts))

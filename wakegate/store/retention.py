@@ -52,7 +52,11 @@ def _doomed(tx: Tx, keep: RetentionSettings) -> Iterator[tuple[sa.TableClause, s
 def _surplus(table: sa.TableClause, order: str, most: int) -> sa.Select[*tuple[Any, ...]]:
     counted, ranked = table.alias(), table.alias()
     crowded = sa.select(counted.c.routine_id).group_by(counted.c.routine_id).having(sa.func.count() > most)
-    place = sa.func.row_number().over(ranked.c.routine_id, ranked.c[order].desc()).label("place")
+    place = (
+        sa.func.row_number()
+        .over(partition_by=ranked.c.routine_id, order_by=ranked.c[order].desc())
+        .label("place")
+    )
     places = sa.select(ranked.c.id, place).where(ranked.c.routine_id.in_(crowded)).subquery()
     return sa.select(places.c.id).where(places.c.place > most)
 

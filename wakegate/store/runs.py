@@ -205,8 +205,10 @@ def routines_left_waiting(tx: Tx) -> list[str]:
 def wakes_since(tx: Tx, since: Mapping[str, datetime]) -> dict[str, list[tuple[datetime, bool]]]:
     """For each routine, newest first: when it was woken, and whether by its cron."""
     found = defaultdict(list)
-    for routine_id, *wake in tx.run(_wakes_since(tx.postgres), rows=since.items()) if since else ():
-        found[routine_id].append((wake[0], wake[1]))
+    for routine_id, created_at, by_cron in (
+        tx.run(_wakes_since(tx.postgres), rows=since.items()) if since else ()
+    ):
+        found[routine_id].append((created_at, by_cron))
     return found
 
 

@@ -59,8 +59,8 @@ def _payload(text: str | None) -> object:
 def _undelivered(postgres: bool) -> sa.Executable:
     size = sa.func.coalesce(sa.func.length(sa.cast(s.payload, sa.Text)), 0)
     order = (s.state, s.urgent.desc(), s.id)
-    place = sa.func.row_number().over(s.routine_id, order)
-    before = sa.func.sum(size).over(s.routine_id, order) - size
+    place = sa.func.row_number().over(partition_by=s.routine_id, order_by=order)
+    before = sa.func.sum(size).over(partition_by=s.routine_id, order_by=order) - size
     ranked = sa.select(signal, place.label("place"), before.label("before"))
     rank = ranked.where(among(postgres, s.routine_id), _UNDELIVERED).subquery().c
     fits = (rank.place <= MAX_SIGNALS) & (rank.before < MAX_BYTES)

@@ -8,7 +8,8 @@ from sqlalchemy.types import TypeEngine
 
 from wakegate.store.dialect import ID, JSON_TEXT, TIME
 
-TEXT, INTEGER, FLOAT, BOOLEAN = sa.Text(), sa.BigInteger(), sa.Double(), sa.Boolean()
+TEXT, INTEGER, BOOLEAN = sa.Text(), sa.BigInteger(), sa.Boolean()
+FLOAT: TypeEngine[float] = sa.Double()
 
 
 def table(name: str, columns: Mapping[TypeEngine[Any], str]) -> sa.TableClause:

@@ -1,0 +1,1 @@
+"""`wakegate demo`: the real daemon on a temporary ticket queue."""
