@@ -1,0 +1,217 @@
+"""An agent's own routines for one owner: what the API, the MCP server and loop agents schedule through."""
+
+import uuid
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import Any
+
+from wakegate.daemon import rights
+from wakegate.daemon.admission import admit, parse
+from wakegate.daemon.basis import Basis, digests
+from wakegate.daemon.callbacks import end_now, patiently
+from wakegate.daemon.completion import Cancel
+from wakegate.daemon.drafts import Draft, draft
+from wakegate.daemon.parts import Parts
+from wakegate.routine.config import Gate, read_object
+from wakegate.routine.context import iso
+from wakegate.routine.errors import Conflict, Invalid, NotFound, Unavailable, did_you_mean
+from wakegate.routine.reply import CONFIG_KEYS
+from wakegate.routine.wake_request import WakeRequest
+from wakegate.settings.root import named
+from wakegate.settings.targets import TargetSettings
+from wakegate.store import routines, runs, workstreams
+from wakegate.store.database import Tx, acting_as, announce
+from wakegate.store.routines import Row
+from wakegate.store.workstreams import Holder, Workstream
+from wakegate.watch.errors import SourceError
+
+FINISHED_KEPT = 1000
+LEAST_NEW_PER_HOUR = 60
+_ATTEMPTS = 20
+
+
+class Agenda:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+
+    def schedule_wake(self, agent: str, owner_id: str | None, request: WakeRequest) -> dict[str, Any]:
+        holder, own = self._holder(agent, owner_id)
+        for _ in range(_ATTEMPTS):
+            if answer := self._try(holder, own, request):
+                return answer
+        raise Unavailable(f'others keep changing "{request.workstream_key}"; try again')
+
+    def list_wakes(self, agent: str, owner_id: str | None) -> list[dict[str, Any]]:
+        with self._parts.store.read() as tx:
+            return [_shown(each) for each in workstreams.open_ones(tx, self._holder(agent, owner_id)[0])]
+
+    def cancel_wake(self, agent: str, owner_id: str | None, workstream_key: str) -> dict[str, Any]:
+        """As a reply's `done` would. The saved state stays, should the key be scheduled again."""
+        holder, key = self._holder(agent, owner_id)[0], workstream_key.strip()
+
+        def attempt(tx: Tx) -> Workstream | None:
+            found = workstreams.find(tx, holder, key) if key.isprintable() else None
+            if not found:
+                hint = did_you_mean(key, workstreams.keys(tx, holder, 200)) or "; list_wakes gives the keys"
+                raise NotFound(f"you have no wake with the workstreamKey {key[:255]!r}{hint}")
+            if not (row := routines.lock(tx, [found.row.id]).get(found.row.id)):
+                return None
+            row = row._replace(status="Disabled", next_run_at=None, wake_at=None, check_at=None)
+            with acting_as(tx, f"agent:{holder.agent}"):
+                workstreams.save(tx, row)
+            return found._replace(row=row)
+
+        cancelled = patiently(self._parts, attempt)
+        with self._parts.store.read() as tx:
+            live = runs.find(tx, list(filter(None, [cancelled.row.live_run_id])))
+        # One that is Running may be the very run that asks.
+        for run in (each for each in live.values() if each.status == "Pending"):
+            with suppress(Conflict):
+                end_now(self._parts, run, Cancel(f"agent:{holder.agent}"))
+        return _shown(cancelled)
+
+    def describe_entities(self, agent: str, owner_id: str | None) -> list[dict[str, Any]]:
+        holder, own = self._holder(agent, owner_id)
+        with self._parts.store.read() as tx:
+            owner = parse(_blank(tx, holder, "")).owner
+        return rights.describe_entities(self._parts, own, owner)
+
+    def _holder(self, agent: str, owner_id: str | None) -> tuple[Holder, TargetSettings]:
+        name, own = named("agent", self._parts.settings.agents, agent)
+        return Holder(name, owner_id), own
+
+    def _try(self, holder: Holder, own: TargetSettings, request: WakeRequest) -> dict[str, Any] | None:
+        """Nothing when the routine changed, in a way that needs vetting, while the request was vetted."""
+        key = request.workstream_key
+        # Vetting may wait on a source, so it holds no lock.
+        with self._parts.store.read() as tx:
+            blank = Workstream(_blank(tx, holder, key), is_own=True, is_finished=True)
+            before = workstreams.find(tx, holder, key) or blank
+        vetted = draft(before, request, own, tx.now).row
+        self._vet(before.row, vetted, request, own, tx.now)
+
+        def attempt(tx: Tx) -> dict[str, Any] | None:
+            workstreams.take_turn(tx, holder)
+            found = workstreams.find(tx, holder, key)
+            if found and not routines.lock(tx, [found.row.id]):
+                return None
+            # Read again, now that it cannot change.
+            found = (found and workstreams.find(tx, holder, key)) or blank
+            drafted = draft(found, request, own, tx.now)
+            if _vetted_part(drafted.row) != _vetted_part(vetted):
+                return {}
+            return _write(tx, holder, own, found, drafted, is_new=found is blank)
+
+        return patiently(self._parts, attempt)
+
+    def _vet(self, before: Row, after: Row, request: WakeRequest, own: TargetSettings, now: datetime) -> None:
+        routine = parse(after)
+        if request.wake_gate:
+            rights.check_gate(own, _gate(before), routine.config.wake_gate)
+        if request.watched_entities:
+            try:
+                rights.screen_watches(self._parts, own, routine)
+            except SourceError as error:
+                raise Unavailable(f"the watches cannot be checked just now: {error}") from None
+        admit(self._parts, after, now)
+
+
+def _blank(tx: Tx, holder: Holder, key: str) -> Row:
+    """The routine that a new key starts from."""
+    owner = workstreams.owner_columns(tx, holder.owner_id) if holder.owner_id else {}
+    if owner is None or not owner.get("owner_is_active", True):
+        raise Invalid("the user for whom you act is inactive or gone")
+    name = "/".join(filter(None, (holder.agent, owner.get("owner_name"), key)))
+    return Row(
+        *(str(uuid.uuid4()), name, holder.agent),
+        user_id=holder.owner_id,
+        status="Disabled",
+        routine_type="AgentWake",
+        schedule_mode="OneShot",
+        timezone=owner.get("owner_timezone") or "UTC",
+        **owner,
+    )
+
+
+def _vetted_part(row: Row) -> tuple[Any, ...]:
+    config = parse(row).config
+    schedule = row.cron_expression, row.timezone, row.owner_db_role
+    return config.watched_entities, config.wake_gate, config.trigger, schedule
+
+
+def _write(
+    tx: Tx, holder: Holder, own: TargetSettings, found: Workstream, drafted: Draft, *, is_new: bool
+) -> dict[str, Any] | None:
+    row = drafted.row
+    if found.is_own and found.is_finished:
+        _require_room(tx, holder, own, is_new=is_new)
+    run = row.live_run_id and runs.find(tx, [row.live_run_id], lock=True).get(row.live_run_id)
+    if row.live_run_id and not run and runs.find(tx, [row.live_run_id]):
+        return None
+    with acting_as(tx, f"agent:{holder.agent}"):
+        if not is_new:
+            workstreams.save(tx, row)
+        elif not workstreams.add(tx, row):
+            row = row._replace(name=f"{row.name} ({row.id[:8]})")
+            if not workstreams.add(tx, row):
+                return None
+        if is_new:
+            workstreams.forget_finished(tx, holder, FINISHED_KEPT)
+    if run:
+        # Or the run's reply would take these for an operator's edits, and leave its own values out.
+        basis = Basis.model_validate_json(run.basis)
+        old, new = digests(found.row), digests(routines.load(tx, [row.id])[row.id])
+        basis.digests |= {key: new[key] for key in CONFIG_KEYS if key in new and new[key] != old.get(key)}
+        runs.checkpoint(tx, run.id, basis.model_dump_json(exclude_defaults=True), run.leased_until or tx.now)
+    announce(tx)
+    shown = _shown(found._replace(row=row._replace(check_error=None)))
+    return {"created": is_new, **shown, "notes": list(drafted.notes), "now": iso(tx.now)}
+
+
+def _require_room(tx: Tx, holder: Holder, own: TargetSettings, *, is_new: bool) -> None:
+    window = timedelta(seconds=max(3600, own.min_interval_seconds))
+    still_open, recent = workstreams.count_own(tx, holder, tx.now - window)
+    if still_open >= own.max_routines:
+        raise Conflict(
+            f"you may have {own.max_routines} routines (max_routines), and have {still_open}: "
+            "cancel one with cancel_wake, or use its workstreamKey"
+        )
+    # Each routine has its own hourly limit, so a new key for each wake would escape them all.
+    if is_new and recent >= max(own.max_routines, LEAST_NEW_PER_HOUR):
+        raise Conflict(
+            f"you have used {recent} new workstreamKeys in {window.total_seconds() / 60:g} minutes, "
+            "which is the most: use one of them again"
+        )
+
+
+def _config(row: Row) -> dict[str, Any]:
+    try:
+        return read_object("wake_configuration", row.wake_configuration)
+    except Invalid:
+        return {}
+
+
+def _gate(row: Row) -> Gate:
+    try:
+        return parse(row).config.wake_gate
+    except Invalid:
+        return Gate()
+
+
+def _shown(found: Workstream) -> dict[str, Any]:
+    row, config = found.row, _config(found.row)
+    times = {"wakeAt": row.wake_at, "checkAt": row.check_at, "lastWokenAt": row.last_woken_at}
+    return {
+        "workstreamKey": config.get("workstreamKey"),
+        "routineId": row.id,
+        "name": row.name,
+        "status": row.status,
+        "madeBy": "agent" if found.is_own else "operator",
+        "scheduleMode": row.schedule_mode,
+        "cron": row.cron_expression,
+        "timezone": row.timezone,
+        **{name: moment and iso(moment) for name, moment in times.items()},
+        "message": row.initial_message,
+        **{key: config.get(key) for key in (*CONFIG_KEYS, "trigger")},
+        "error": row.check_error or row.run_error,
+    }

@@ -1,0 +1,132 @@
+"""The `user_routine` rows that an agent reaches by `workstreamKey`."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from wakegate.store import routines
+from wakegate.store.database import Tx
+from wakegate.store.dialect import ID, insert
+from wakegate.store.routines import ROWS, Row
+from wakegate.store.tables import BOOLEAN, TEXT, app_user, user_routine
+
+r = user_routine.c
+
+_SCHEDULED_BY, _IS_FINISHED = sa.column("scheduled_by", TEXT), sa.column("is_finished", BOOLEAN)
+_WRITTEN = (
+    *("status", "schedule_mode", "cron_expression", "timezone", "initial_message", "wake_configuration"),
+    *("next_run_at", "wake_at", "check_at"),
+)
+_FIXED = ("id", "name", "user_id", "routine_type", "target_type", "target_id")
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    """An agent, acting for one owner or for none."""
+
+    agent: str
+    owner_id: str | None
+
+
+class Workstream(NamedTuple):
+    row: Row
+    is_own: bool
+    """The agent made it. Otherwise an operator did."""
+    is_finished: bool = False
+    """It is Disabled by the agent's doing, from Active."""
+
+
+def owner_columns(tx: Tx, owner_id: str) -> dict[str, Any] | None:
+    """A user, as the `owner_` fields of a Row."""
+    found = tx.run(sa.select(app_user).where(app_user.c.id == owner_id)).mappings().first()
+    return {f"owner_{name}": value for name, value in found.items() if name != "id"} if found else None
+
+
+def take_turn(tx: Tx, holder: Holder) -> None:
+    """Others who schedule for this holder wait until the transaction ends. SQLite has one writer anyway."""
+    if tx.postgres:
+        whose = sa.func.hashtext(f"wakegate agenda {holder.owner_id} {holder.agent.casefold()}")
+        tx.run(sa.select(sa.func.pg_advisory_xact_lock(whose)))
+
+
+def find(tx: Tx, holder: Holder, key: str) -> Workstream | None:
+    held, stored = _held_by(tx, holder)
+    if key.isascii():
+        wanted = sa.func.lower(stored) == sa.func.lower(key)
+    else:
+        # SQLite folds the case of ASCII letters only, and so does PostgreSQL in the C locale.
+        keys = tx.run(sa.select(r.id, stored).where(held))
+        wanted = r.id.in_([each for each, spelt in keys if str(spelt).lower() == key.lower()])
+    return next(iter(_workstreams(tx, holder, held & wanted)), None)
+
+
+def open_ones(tx: Tx, holder: Holder) -> list[Workstream]:
+    return _workstreams(tx, holder, _held_by(tx, holder)[0] & (r.status != "Disabled"))
+
+
+def keys(tx: Tx, holder: Holder, most: int) -> list[str]:
+    """Some of those that are not Disabled."""
+    held, stored = _held_by(tx, holder)
+    select = sa.select(stored).select_from(user_routine).where(held, r.status != "Disabled").limit(most)
+    return list(map(str, tx.run(select).scalars()))
+
+
+def count_own(tx: Tx, holder: Holder, since: datetime) -> tuple[int, int]:
+    """How many that the agent made are not Disabled, and how many it made since a time."""
+    counts = sa.func.count().filter(r.status != "Disabled"), sa.func.count().filter(r.created_at > since)
+    still_open, recent = tx.run(sa.select(*counts).select_from(user_routine).where(_made_by(holder))).one()
+    return still_open, recent
+
+
+def add(tx: Tx, row: Row) -> bool:
+    """False when its name or its key is taken."""
+    names = (*_FIXED, *_WRITTEN)
+    columns = (sa.column(name, r[name].type) for name in names)
+    table = sa.table("user_routine", *columns, sa.column("scheduled_by", TEXT))
+    values = {name: getattr(row, name) for name in names} | {"scheduled_by": row.target_id.casefold()}
+    added = insert(tx.postgres, table).values(values).on_conflict_do_nothing().returning(table.c.id)
+    return tx.run(added).first() is not None
+
+
+def save(tx: Tx, row: Row) -> None:
+    """Write what an agent can change of a locked routine, and have the daemon take it in."""
+    routines.edit(tx, _WRITTEN, {row.id: [getattr(row, name) for name in _WRITTEN]})
+    routines.reconsider(tx, [row.id])
+
+
+def forget_finished(tx: Tx, holder: Holder, keep: int) -> None:
+    """Delete all but the latest of the agent's own finished routines."""
+    finished = sa.select(r.id).where(_made_by(holder), _IS_FINISHED, r.live_run_id.is_(None))
+    surplus = tx.run(finished.order_by(r.updated_at.desc()).offset(keep)).scalars().all()
+    if unlocked := list(routines.lock(tx, surplus)):
+        tx.run(sa.delete(user_routine).where(r.id.in_(unlocked), _IS_FINISHED))
+
+
+def _held_by(tx: Tx, holder: Holder) -> tuple[sa.ColumnElement[bool], sa.ColumnElement[Any]]:
+    """The holder's routines and their key, spelt as in the index user_routine_workstream."""
+    if tx.postgres:
+        key, owner = "(wake_configuration ->> 'workstreamKey')", "user_id::text"
+    else:
+        key = "iif(json_valid(wake_configuration), json_extract(wake_configuration, '$.workstreamKey'), NULL)"
+        owner = "user_id"
+    held = sa.and_(
+        sa.text(f"target_type = 'Agent' AND {key} IS NOT NULL"),
+        sa.func.lower(r.target_id) == sa.func.lower(holder.agent),
+        sa.literal_column(f"coalesce({owner}, '')", TEXT) == (holder.owner_id or ""),
+    )
+    return held, sa.literal_column(key, TEXT)
+
+
+def _made_by(holder: Holder) -> sa.ColumnElement[bool]:
+    owned = r.user_id == sa.literal(holder.owner_id, ID) if holder.owner_id else r.user_id.is_(None)
+    return owned & (holder.agent.casefold() == _SCHEDULED_BY)
+
+
+def _workstreams(tx: Tx, holder: Holder, condition: sa.ColumnElement[bool]) -> list[Workstream]:
+    found = tx.run(ROWS.add_columns(_SCHEDULED_BY, _IS_FINISHED).where(condition).order_by(r.created_at))
+    return [
+        Workstream(Row._make(row), scheduled_by == holder.agent.casefold(), is_finished)
+        for *row, scheduled_by, is_finished in found
+    ]
