@@ -18,6 +18,7 @@ from wakegate.daemon.loops import Batcher
 from wakegate.daemon.parts import Parts
 from wakegate.daemon.replica import Replica
 from wakegate.daemon.settlement import Result, settle
+from wakegate.daemon.tally import Tally
 from wakegate.gate.ladder import sleeps_through_quiet
 from wakegate.routine.errors import Invalid
 from wakegate.routine.pace import Pace
@@ -57,6 +58,7 @@ class Due(NamedTuple):
 class Checker:
     def __init__(self, replica: Replica, holds: Holds) -> None:
         self._replica, self._holds = replica, holds
+        self.tally = Tally(replica.store)
         self._outlines: dict[str, tuple[int, Outline]] = {}
         self._outlined_with = replica.parts
         self._lanes: dict[tuple[frozenset[str], bool], Batcher[Due]] = {}
@@ -180,6 +182,7 @@ class Checker:
         )
         for labels, count in verdicts.items():
             metrics.CHECKS.labels(*labels).inc(count)
+        self.tally.count(results[0].now, verdicts)
         for each in settled.written:
             if each.judgement:
                 self._report(each.judgement)

@@ -62,6 +62,7 @@ class Daemon:
             repeat("renew", self._renew, bells.renew),
             repeat("rescue", self.courier.rescue, bells.rescue),
             repeat("watch", self.watcher.step, bells.watch, every=KEEP_HOUSE_SECONDS),
+            repeat("tally", self.checker.tally.save, Bell(), every=KEEP_HOUSE_SECONDS),
             # It may wait on a source, which is no stall of the daemon.
             Crew().repeat("mend", self._mend, bells.mend),
         ]
@@ -220,6 +221,7 @@ class Daemon:
         await asyncio.gather(*self._loops, *replica.crew.tasks, return_exceptions=True)
         try:
             await asyncio.wait_for(replica.store.write(self._leave), 3)
+            await asyncio.wait_for(self.checker.tally.save(), 3)
         except (TimeoutError, *STORE_DOWN) as error:
             replica.crew.complain("leave", error)
         await self.parts.close()

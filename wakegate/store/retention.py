@@ -7,6 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from wakegate.settings.root import RetentionSettings
+from wakegate.store import tallies
 from wakegate.store.database import Tx
 from wakegate.store.dialect import NOW
 from wakegate.store.tables import (
@@ -23,6 +24,7 @@ BATCH = 5000
 
 def prune(tx: Tx, keep: RetentionSettings) -> bool:
     """Delete one batch of each kind; true when there may be more."""
+    tallies.prune(tx, tx.now - timedelta(days=keep.days))
     counts = [_delete(tx, table, doomed) for table, doomed in _doomed(tx, keep)]
     return max(counts) >= BATCH
 
