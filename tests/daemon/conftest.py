@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from prometheus_client import REGISTRY
 
 from tests.support.daemon import Install
 from wakegate.daemon.service import Daemon
@@ -22,7 +23,7 @@ class Site(Install):
 
     async def once(self):
         """What `wakegate run --once` does. Returns the wakes that it delivered."""
-        before = len(self.receiver.requests)
+        before, faults = len(self.receiver.requests), REGISTRY.get_sample_value("wakegate_duty_errors_total")
         store = Store(self.url)
         daemon = Daemon(load_settings(self.file), store)
         try:
@@ -30,6 +31,7 @@ class Site(Install):
         finally:
             await daemon.stop()
             store.close()
+        assert REGISTRY.get_sample_value("wakegate_duty_errors_total") == faults
         return self.receiver.wakes[before:]
 
     async def check(self, name=None):

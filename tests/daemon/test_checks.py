@@ -265,7 +265,8 @@ async def test_a_skipped_signal_waits_and_an_urgent_one_passes_the_gate(site):
 async def test_signals_beyond_one_envelope_follow_in_the_next(site):
     site.add()
     site.sql(
-        "INSERT INTO signal (routine_id) WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 1200) "
+        "INSERT INTO signal (routine_id) "
+        "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < 1200) "
         "SELECT id FROM user_routine, n"
     )
     wakes = [*await site.once(), *await site.once(), *await site.once()]
@@ -313,7 +314,8 @@ async def test_a_debounce_gathers_changes_until_its_ceiling(site):
             {},
             {
                 "wakeGate": {
-                    "tier1Expression": "deltas['Projects: Tasks'].sampleRecords.some(r => r.Priority === 'High' && !r.Owner?.length)"
+                    "tier1Expression": "deltas['Projects: Tasks'].sampleRecords"
+                    ".some(r => r.Priority === 'High' && !r.Owner?.length)"
                 }
             },
             1,

@@ -107,9 +107,8 @@ def settle(tx: Tx, checked: Sequence[Checked]) -> set[str]:
 @cache
 def _settle(postgres: bool) -> sa.Executable:
     update, mine = _scheduling(postgres, Checked._fields[4:])
-    answered = sa.and_(
-        mine.c.last_outcome.in_([sa.text("'wake'"), sa.text("'skip'")]), r.check_at <= mine.c.last_checked_at
-    )
+    answered = (mine.c.last_outcome == "wake") | (mine.c.last_outcome == "skip")
+    answered &= r.check_at <= mine.c.last_checked_at
     return update.values(check_at=sa.case((answered, None), else_=r.check_at))
 
 
