@@ -20,6 +20,8 @@ class EntitySettings(Strict):
     updated_at: str | None = None
     columns: tuple[str, ...] = ()
     capture: bool = False
+    notify: bool = True
+    """With capture on PostgreSQL, writers tell a waiting daemon. Prepared transactions need it off."""
     poll_seconds: float = Field(1, gt=0)
     """How often watches with `onChange` look for changes."""
     exposure: Exposure = "rows"

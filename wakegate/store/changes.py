@@ -1,10 +1,11 @@
 """The log of what scans found, and the net changes in a stretch of it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import cache
 from itertools import groupby, islice
-from operator import itemgetter
-from typing import Any, Literal, NamedTuple
+from operator import attrgetter
+from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
 
@@ -40,3 +41,113 @@ class Change(NamedTuple):
     """A JSON array of objects with `key`, `type`, `actor` and `changes`."""
     diff_count: int = 0
     """How many diffs there were, kept or not."""
+
+
+class Stretch(NamedTuple):
+    """Part of a stream: the versions past `woken` are pending, and those past `checked` are unread too."""
+
+    stream: int
+    woken: int
+    checked: int
+    last: int
+
+
+class Position(NamedTuple):
+    """What a check read of one subscription."""
+
+    subscription_id: int
+    watch_id: int
+    first: int
+    woken: int
+    checked: int
+    last: int
+
+    def stretches(self) -> Iterator[Stretch]:
+        if self.woken < self.first:
+            yield Stretch(-self.subscription_id, self.woken, self.checked, self.first)
+        if self.last > max(self.woken, self.first):
+            yield Stretch(self.watch_id, max(self.woken, self.first), self.checked, self.last)
+
+
+Mark = Mapping[str, Sequence[Sequence[int]]]
+"""By alias, the `Position`s that a check read, oldest subscription first. It is plain JSON."""
+
+
+class Entry(NamedTuple):
+    """A logged change, in the order in which it is folded."""
+
+    reader: int
+    length: int
+    key: str
+    is_unread: bool
+    before: str | None
+    after: str | None
+    sample: str | None
+    is_cut: bool
+    diffs: str | None
+    diff_count: int
+
+
+class ChangedKey(NamedTuple):
+    key: str
+    """JSON text. It is also the `after` of the next page."""
+    kind: Kind
+
+
+_LOGGED = ("stream", "version", "row_key", "old_hash", "new_hash", "sample", "is_cut", "diffs", "diff_count")
+
+
+def append(tx: Tx, found: Iterable[tuple[int, int, Change]]) -> None:
+    """Log changes, each given with its stream and version."""
+    rows = ((stream, version, *change) for stream, version, change in found)
+    while chunk := list(islice(rows, 10_000)):
+        tx.run(_append(tx.postgres), rows=chunk)
+
+
+@cache
+def _append(postgres: bool) -> sa.Executable:
+    given = batch(postgres, columns_of(watch_change, *_LOGGED))
+    return sa.insert(watch_change).from_select((*_LOGGED, "found_at"), sa.select(given, NOW))
+
+
+def entries(tx: Tx, readers: Sequence[Sequence[Stretch]], after: str = "") -> Generator[Entry, None, None]:
+    """The changes in each reader's stretches, by reader, key and age, in bounded memory."""
+    rows = [(n, part, *each) for n, stretches in enumerate(readers) for part, each in enumerate(stretches)]
+    if rows:
+        with tx.run(_entries(tx.postgres), rows=rows, after=after) as found:
+            yield from map(Entry._make, found)
+
+
+@cache
+def _entries(postgres: bool) -> sa.Executable:
+    given = batch(postgres, dict.fromkeys(("reader", "part", *Stretch._fields), INTEGER))
+    g, after = given.c, sa.bindparam("after", type_=TEXT)
+    # Shorter keys first puts whole numbers in their natural order.
+    length, key = sa.func.length(c.row_key), c.row_key.collate("C" if postgres else "BINARY")
+    is_unread = c.version > g.checked
+    inside = (c.stream == g.stream) & (c.version > g.woken) & (c.version <= g.last)
+    return (
+        sa.select(g.reader, length, c.row_key, is_unread, c.old_hash, c.new_hash)
+        .add_columns(sa.case((is_unread, c.sample)), c.is_cut, sa.case((is_unread, c.diffs)), c.diff_count)
+        .join_from(given, watch_change, inside)
+        .where(sa.tuple_(length, key) > sa.tuple_(sa.func.length(after), after))
+        .order_by(g.reader, length, key, g.part, c.version)
+        .execution_options(yield_per=2000)
+    )
+
+
+def net(first: Entry, last: Entry) -> Kind | None:
+    """What became of a row, from its first change to its last."""
+    if first.before == last.after:
+        return None
+    return "added" if first.before is None else "removed" if last.after is None else "updated"
+
+
+def keys_of(tx: Tx, mark: Mark, alias: str, after: str | None = None, limit: int = 1000) -> list[ChangedKey]:
+    """A page of all the rows that a check counted as changed in one watch."""
+    positions = (Position(*each) for each in mark.get(alias, ()))
+    unread = [part for each in positions for part in each._replace(woken=each.checked).stretches()]
+    with closing(entries(tx, [unread], after or "")) as found:
+        rows = (list(each) for _, each in groupby(found, attrgetter("key")))
+        keys = (ChangedKey(row[0].key, kind) for row in rows if (kind := net(row[0], row[-1])))
+        return list(islice(keys, limit))

@@ -91,13 +91,10 @@ COLUMNS = (
 _SAVED = ("id", "version", "changed_version", "mode", "state", "total", "max_updated_at")
 
 
-def ensure(tx: Tx, specs: Collection[Spec]) -> dict[str, int]:
-    """The ids of these watches by their `Spec.text`. They cannot be retired until the transaction ends."""
-    texts = {spec.text: spec for spec in specs}
+def ensure(tx: Tx, wanted: Collection[Watch]) -> dict[str, int]:
+    """The ids of these watches by their `spec_text`. They cannot be retired until the transaction ends."""
     # In one order, so that two replicas that make the same watches cannot deadlock.
-    rows = sorted(
-        (blake2b(t.encode(), digest_size=16).hexdigest(), s.entity, s.role, t) for t, s in texts.items()
-    )
+    rows = sorted({(_digest(each.spec_text), each.entity, each.role, each.spec_text) for each in wanted})
     ids: dict[str, int] = {}
     # A watch that is retired between the two statements is made anew.
     while rows := [row for row in rows if row[3] not in ids]:
@@ -108,6 +105,10 @@ def ensure(tx: Tx, specs: Collection[Spec]) -> dict[str, int]:
         ):
             ids[text] = watch_id
     return ids
+
+
+def _digest(spec_text: str) -> str:
+    return blake2b(spec_text.encode(), digest_size=16).hexdigest()
 
 
 @cache

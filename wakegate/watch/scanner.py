@@ -20,7 +20,7 @@ class Outcome:
     total: int
     max_updated_at: Any
     changes: Iterable[Change] = ()
-    """At most one for each key. A list, or a Spool where they may be many."""
+    """At most one for each key, and false if there is none. A list, or a Spool where they may be many."""
     buckets: Iterable[Bucket] = ()
     replaces_buckets: bool = False
 

@@ -1,0 +1,85 @@
+"""Make routines' subscriptions match their configurations."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+
+from wakegate.routine.errors import Invalid
+from wakegate.routine.routine import Routine
+from wakegate.store import subscriptions, watches
+from wakegate.store.database import Tx
+from wakegate.store.routines import lock_unedited
+from wakegate.store.subscriptions import Subscription
+from wakegate.store.watches import Watch
+from wakegate.watch.errors import Busy, QueryError, SourceError
+from wakegate.watch.look import Failure, Look
+from wakegate.watch.looks import Looks
+from wakegate.watch.matching import Match, attempt, batches, matches, rows_sql
+from wakegate.watch.plan import plan
+from wakegate.watch.scanning import Scanning
+
+
+def subscribe(scanning: Scanning, routines: Sequence[Routine]) -> dict[str, Failure]:
+    with scanning.store.read() as tx:
+        current = subscriptions.of(tx, [each.id for each in routines])
+    plans = {each.id: plan(each, current[each.id]) for each in routines}
+    doubtful = {
+        routine_id: planned
+        for routine_id, planned in plans.items()
+        if any(each.state == "new" or (each.state == "open" and each.watch.is_invalid) for each in planned)
+    }
+    failed = screen(scanning.looks, doubtful)
+    sound = (each for each in routines if not isinstance(failed.get(each.id), Invalid))
+    edited = [each for each in sound if set(plans[each.id]) != set(current[each.id])]
+    if edited:
+        with scanning.store.begin() as tx:
+            locked = lock_unedited(tx, edited)
+            _write(tx, [each for each in edited if each.id in locked])
+        busy = Busy("the routine is locked, or was edited again")
+        failed |= {each.id: busy for each in edited if each.id not in locked}
+    if due := doubtful.keys() - failed.keys():
+        failed |= scanning.run(partial(subscriptions.standings, routine_ids=due)).failed
+    return failed
+
+
+def _write(tx: Tx, routines: Sequence[Routine]) -> None:
+    # Planned again under a lock, since a scan may have started one of them meanwhile.
+    current = subscriptions.of(tx, [each.id for each in routines], lock=True)
+    old = {each.id: each for mine in current.values() for each in mine}
+    planned = [each for routine in routines for each in plan(routine, current[routine.id])]
+    new = [each for each in planned if not each.id]
+    ids = watches.ensure(tx, [each.watch for each in new])
+    subscriptions.remove(tx, old.keys() - {each.id for each in planned})
+    subscriptions.amend(tx, (each for each in planned if each.id and each != old[each.id]))
+    subscriptions.add(tx, (e._replace(watch=e.watch._replace(id=ids[e.watch.spec_text])) for e in new))
+
+
+def screen(looks: Looks, plans: Mapping[str, Sequence[Subscription]]) -> dict[str, Failure]:
+    """Resolve each routine's filters and columns, and have the source plan them without reading a row."""
+    groups, failed = defaultdict(list), {}
+    for planned in plans.values():
+        for each in planned:
+            if each.state in ("new", "open"):
+                groups[each.watch.entity, each.watch.role].append(each)
+    for (entity, role), group in groups.items():
+        errors: Mapping[int, Failure]
+        try:
+            with looks.open(entity, role) as look:
+                errors = _rehearse(look, (each.watch._replace(id=n) for n, each in enumerate(group)))
+        except (Invalid, SourceError) as error:
+            errors = dict.fromkeys(range(len(group)), error)
+        for place, failure in errors.items():
+            if not isinstance(failed.get(group[place].routine_id), Invalid):
+                failed[group[place].routine_id] = failure
+    return failed
+
+
+def _rehearse(look: Look, given: Iterable[Watch]) -> dict[int, Failure]:
+    def rehearse(batch: Sequence[Match], seconds: float) -> list[None]:
+        return look.snapshot.rows(rows_sql(look.entity, batch, "1", "1 = 0"), seconds)
+
+    list(attempt(look, batches(matches(look, given)), rehearse))
+    return {
+        place: Invalid(f"extraFilter: {error}") if isinstance(error, QueryError) else error
+        for place, error in look.failed.items()
+    }

@@ -1,0 +1,68 @@
+"""One look at an entity's watches, whichever way each was scanned before. Nothing here writes."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from pydantic_core import to_json
+
+from wakegate.routine.errors import Invalid
+from wakegate.store.subscriptions import Subscription
+from wakegate.store.watches import Watch
+from wakegate.watch.errors import SourceError
+from wakegate.watch.existing import existing
+from wakegate.watch.found import Found
+from wakegate.watch.look import Look
+from wakegate.watch.scanner import Outcome, Scanner
+
+Scanners = Mapping[str, Scanner]
+
+
+def mode_of(look: Look) -> str:
+    return "capture" if look.entity.settings.capture else "watermark"
+
+
+def survey(scanners: Scanners, look: Look, watches: Sequence[Watch]) -> Iterator[Outcome]:
+    mode, by_mode = mode_of(look), defaultdict(list)
+    for watch in watches:
+        by_mode[watch.mode or mode].append(watch)
+    for old_mode, alike in by_mode.items():
+        if old_mode == mode:
+            yield from scanners[mode].scan(look, alike)
+        else:
+            yield from _switch(scanners[old_mode], scanners[mode], look, alike)
+
+
+def _switch(old: Scanner, new: Scanner, look: Look, watches: Sequence[Watch]) -> Iterator[Outcome]:
+    """Take the new scanner's baselines and the old one's last changes, in one snapshot."""
+    baselines = list(new.scan(look, [watch._replace(state=None) for watch in watches]))
+    last_look = replace(look, failed={})
+    try:
+        changes = {each.watch.id: each.changes for each in old.scan(last_look, watches)}
+    except (Invalid, SourceError) as error:
+        changes = {}
+        last_look.fail(watches, error)
+    # Where the old way no longer works, any row may have changed.
+    blind = [each.watch._replace(total=each.total) for each in baselines if each.watch.id in last_look.failed]
+    changes |= {blind[n].id: rows for n, rows in existing(look, [(each, None) for each in blind]).items()}
+    for baseline in baselines:
+        if baseline.watch.id not in look.failed:
+            yield replace(baseline, changes=changes.get(baseline.watch.id, ()), replaces_buckets=True)
+
+
+def after(outcome: Outcome, mode: str) -> Watch:
+    """The watch as it is once the outcome has been saved."""
+    watch = outcome.watch
+    return watch._replace(
+        version=watch.version + 1,
+        changed_version=watch.version + 1 if outcome.changes else watch.changed_version,
+        mode=mode,
+        state=outcome.state,
+        total=outcome.total,
+        max_updated_at_text=to_json(outcome.max_updated_at).decode(),
+    )
+
+
+def first_rows(look: Look, new: Sequence[Subscription]) -> dict[int, Found]:
+    """By place in `new`, the rows that a subscription begins with."""
+    return existing(look, [(each.watch, None if each.include_existing else each.saved_at) for each in new])

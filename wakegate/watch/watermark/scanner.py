@@ -1,0 +1,160 @@
+"""Three steps, each for only the watches that the one before could not show to be quiet: probe the table for
+all of them at once, measure each by its own filter, and compare members."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from pydantic_core import from_json, to_json
+
+from wakegate.routine.errors import Invalid
+from wakegate.store.database import Store
+from wakegate.store.watches import Watch
+from wakegate.watch.found import add_samples
+from wakegate.watch.look import Look
+from wakegate.watch.matching import MANY, Match, attempt, batches, matches, rows_sql, time_for
+from wakegate.watch.scanner import Outcome
+from wakegate.watch.watermark.members import Reader, bits_for
+from wakegate.watch.watermark.probe import WHOLE_TABLE, Measure, Region, measure, probe
+
+MAX_ROWS = 5_000_000
+_BASELINE_ROWS, _COMPARED_ROWS, _MEASURED_ROWS = 200_000, 25_000, 1_000_000
+
+
+class State(NamedTuple):
+    shape: str
+    """The entity's fingerprint."""
+    region: Region | None
+    region_token: str | None
+    token: str
+    bits: int
+    columns: Sequence[str]
+    """Those that the stored hashes cover."""
+
+    @classmethod
+    def of(cls, text: str) -> "State":
+        shape, region, *rest = from_json(text)
+        return cls(shape, region and (region[0], tuple(region[1])), *rest)
+
+
+class Watermark:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def scan(self, look: Look, watches: Sequence[Watch]) -> Iterator[Outcome]:
+        return _Scan(self._store, look).run(watches)
+
+
+@dataclass(frozen=True)
+class _Scan:
+    store: Store
+    look: Look
+    states: dict[int, State] = field(default_factory=dict)
+    tokens: dict[Region, str] = field(default_factory=dict)
+    measures: dict[Match, Measure] = field(default_factory=dict)
+
+    def run(self, watches: Sequence[Watch]) -> Iterator[Outcome]:
+        look, moved = self.look, []
+        unsure = batches(
+            self._probe(watches),
+            lambda match: match.columns,
+            lambda match: match.watch.total / _MEASURED_ROWS,
+        )
+        for match, now in attempt(look, unsure, self._measure):
+            self.measures[match] = now
+            old = self.states.get(match.watch.id)
+            if now.total > MAX_ROWS:
+                look.fail([match.watch], _too_many(look))
+            elif not old or (old.shape, old.token) != (look.entity.fingerprint, now.token):
+                moved.append(match)
+            elif self._state(match).region_token not in (None, old.region_token):
+                yield self._outcome(match)
+        yield from attempt(look, batches(moved, self._layout, self._share), self._compare)
+
+    def _probe(self, watches: Sequence[Watch]) -> list[Match]:
+        """The watches that may have changed. No filter is parsed for the others."""
+        shape, known, unknown = self.look.entity.fingerprint, [], []
+        for watch in watches:
+            state = State.of(watch.state) if watch.state else None
+            if state:
+                self.states[watch.id] = state
+            if state and state.region and state.shape == shape:
+                known.append((watch, state.region, state.region_token))
+            else:
+                unknown.append(watch)
+        screened = matches(self.look, unknown)
+        regions = [each[1] for each in known] + [
+            region for each in screened if (region := self._region(each))
+        ]
+        self.tokens.update(probe(self.look, regions))
+        moved = (watch for watch, region, token in known if not token or self.tokens.get(region) != token)
+        return screened + matches(self.look, moved)
+
+    def _region(self, match: Match) -> Region | None:
+        """None where rows can come and go without being written."""
+        if self.look.entity.role or not match.filter.is_stable:
+            return None
+        return (match.anchor.column, match.anchor.literals) if match.anchor else WHOLE_TABLE
+
+    def _measure(self, batch: Sequence[Match], seconds: float) -> Iterator[tuple[Match, Measure]]:
+        if len(batch) < MANY:
+            batch = [match for match in batch if match.watch.state or self._fits(match, seconds)]
+        if batch:
+            yield from measure(self.look, batch, seconds + time_for(batch[0].watch.total))
+
+    def _fits(self, match: Match, seconds: float) -> bool:
+        """Refuse a huge table without reading all of it."""
+        query = f"{rows_sql(self.look.entity, [match], '1')} LIMIT 1 OFFSET {MAX_ROWS}"
+        if self.look.snapshot.rows(query, seconds):
+            self.look.fail([match.watch], _too_many(self.look))
+        return match.watch.id not in self.look.failed
+
+    def _layout(self, match: Match) -> Hashable:
+        old = self.states.get(match.watch.id)
+        return match.columns, old and (tuple(old.columns), old.shape, old.token == self.measures[match].token)
+
+    def _share(self, match: Match) -> float:
+        rows = max(self.measures[match].total, match.watch.total)
+        return 1 if self._bits(match) else rows / (_COMPARED_ROWS if match.watch.state else _BASELINE_ROWS)
+
+    def _bits(self, match: Match) -> int:
+        old = self.states.get(match.watch.id)
+        return bits_for(self.measures[match].total, old.bits if old else 0)
+
+    def _compare(self, batch: Sequence[Match], seconds: float) -> Iterator[Outcome]:
+        first, now = batch[0], self.measures[batch[0]]
+        old = self.states.get(first.watch.id)
+        seconds += time_for(max(now.total, first.watch.total))
+        reader = Reader(self.store, self.look, batch, seconds, first.columns, self._bits(first))
+        # With the same token, the table was altered but no row was written.
+        if not old or old.token == now.token:
+            for match, fresh in zip(batch, reader.all(), strict=True):
+                yield replace(self._outcome(match), buckets=fresh, replaces_buckets=True)
+            return
+        # Compared in the columns that they had, rows do not change by gaining one. Without one of them there
+        # is no telling which rows were written, so all of them count as updated.
+        present = {each.name: each for each in self.look.entity.table.columns}
+        hashed = tuple(present[name] for name in old.columns if name in present) or first.columns
+        found, buckets = replace(reader, columns=hashed).compare(old.bits)
+        add_samples(self.look, batch, found, seconds)
+        is_rehashed = old.shape != self.look.entity.fingerprint
+        for match, changes, fresh in zip(batch, found, reader.all() if is_rehashed else buckets, strict=True):
+            yield replace(self._outcome(match), changes=changes, buckets=fresh, replaces_buckets=is_rehashed)
+
+    def _state(self, match: Match) -> State:
+        region, names = self._region(match), [each.name for each in match.columns]
+        tokens = self.tokens.get(region) if region else None, self.measures[match].token
+        return State(self.look.entity.fingerprint, region, *tokens, self._bits(match), names)
+
+    def _outcome(self, match: Match) -> Outcome:
+        now = self.measures[match]
+        return Outcome(
+            match.watch, to_json(tuple(self._state(match))).decode(), now.total, now.max_updated_at
+        )
+
+
+def _too_many(look: Look) -> Invalid:
+    return Invalid(
+        f'entity "{look.entity.name}": the watch has more than {MAX_ROWS:,} rows, the limit for a watermark; '
+        "narrow its extraFilter, or set `capture = true`"
+    )
