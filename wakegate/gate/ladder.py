@@ -36,7 +36,7 @@ class Ladder:
             try:
                 if text:
                     compile_expression(text, routine.config.aliases)
-            except ExpressionError as error:
+            except Invalid as error:
                 raise Invalid(_placed(name, error)) from None
         if gate.uses_models:
             self._model_tiers.verify(routine)
@@ -93,7 +93,7 @@ def _evaluate(name: str, text: str, context: Context, explained: bool) -> Step:
         expression = compile_expression(text, context.routine.config.aliases)
         result = expression.evaluate(variables, context.now)
         values = tuple(expression.explain(variables, context.now)) if explained else ()
-    except ExpressionError as error:
+    except (ExpressionError, Invalid) as error:
         return Step(name, "error", _placed(name, error))
     if result.truthy:
         return Step(name, "yes", f"{name} is true: {text}", values)
@@ -102,5 +102,5 @@ def _evaluate(name: str, text: str, context: Context, explained: bool) -> Step:
     return Step(name, "no", f"{name} is false: {text}", values)
 
 
-def _placed(name: str, error: ExpressionError) -> str:
+def _placed(name: str, error: Exception) -> str:
     return f"{name}, {error}" if str(error).startswith(("column", "line")) else f"{name}: {error}"

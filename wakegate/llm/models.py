@@ -1,12 +1,77 @@
-"""The models of the settings."""
+"""The models of the settings. pydantic-ai is slow to import, so that waits for the first call."""
 
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING, TypeVar
+
+from wakegate.llm import metrics
+from wakegate.llm.bill import Bill
+from wakegate.llm.chain import Chain, Link, choose
+from wakegate.llm.errors import ModelFailed, merged
+from wakegate.llm.request import Tuning
+from wakegate.routine.errors import Invalid
+from wakegate.routine.routine import Routine
 from wakegate.settings.root import Settings
 from wakegate.store.database import Store
+
+if TYPE_CHECKING:
+    from pydantic_ai.models import Model
+
+    from wakegate.llm.client import Client
+
+T = TypeVar("T")
 
 
 class Models:
     def __init__(self, settings: Settings, store: Store) -> None:
         self.settings, self.store = settings, store
+        self._clients: dict[str, Client] = {}
+        self._opening = asyncio.Lock()
+        self._opened = AsyncExitStack()
+        for name in settings.models:
+            metrics.introduce(name)
+
+    def chain(self, routine: Routine, choices: Mapping[str, str | None]) -> Chain:
+        """See `choose`. Raises Invalid for a missing model, or a cost limit that its price cannot keep."""
+        return choose(self.settings, routine, choices)
+
+    async def first_answer(
+        self, chain: Chain, ask: Callable[["Client", Link], Awaitable[T]]
+    ) -> tuple[T, Link]:
+        """Ask each model in turn until one answers. Raises ModelFailed or OverBudget."""
+        failures = []
+        for link in chain.links:
+            try:
+                return await ask(await self._client(link), link), link
+            except ModelFailed as failure:
+                failures.append(failure)
+        raise merged(failures)
+
+    async def for_agent(self, chain: Chain, bill: Bill, tuning: Tuning) -> "Model":
+        """For a pydantic-ai Agent, whose run then raises OverBudget, ModelFailed or a group of those."""
+        clients = [(await self._client(link), link) for link in chain.links]
+        from wakegate.llm.client import Metered, in_turn
+
+        return in_turn([Metered(client, link, bill, tuning) for client, link in clients])
 
     async def close(self) -> None:
-        pass
+        self._clients.clear()
+        await self._opened.aclose()
+
+    async def _client(self, link: Link) -> "Client":
+        if link.name not in self._clients:
+            async with self._opening:
+                if link.name not in self._clients:
+                    client = await asyncio.to_thread(self._build, link.name)
+                    await self._opened.enter_async_context(client.model)
+                    self._clients[link.name] = client
+        return self._clients[link.name]
+
+    def _build(self, name: str) -> "Client":
+        from wakegate.llm.client import Client
+
+        try:
+            return Client(name, self.settings, self.store)
+        except Invalid as error:
+            raise ModelFailed(str(error)) from None

@@ -25,7 +25,7 @@ class Prompt(Strict):
     name: Name
     description: str | None = None
     template: str = Field(max_length=100_000, description="Jinja2, in a sandbox.")
-    role: Literal["user", "system"] = Field("user", description="The message that carries the rendered text.")
+    role: Literal["system", "user"] = Field("system", description="The message that carries the text.")
     model: Name | None = Field(None, description='A model of the settings. Default: "default".')
     effort: int | None = Field(None, ge=1, le=100)
     parameters: Parameters = Parameters()

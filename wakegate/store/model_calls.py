@@ -69,6 +69,13 @@ def finish(tx: Tx, call_id: int, call: ModelCall) -> None:
     tx.conn.execute(sa.update(model_call).where(c.id == call_id).values(asdict(call)))
 
 
+def latest(tx: Tx, model: str) -> ModelCall | None:
+    """The last call that came to an end by itself."""
+    ended = sa.select(*(c[name] for name in _NAMES)).where(c.result.not_in([STARTED, "cancelled"]))
+    row = tx.run(ended.where(c.model == model).order_by(c.id.desc()).limit(1)).first()
+    return ModelCall(**row._asdict()) if row else None
+
+
 def over_budget(
     tx: Tx, routines: Iterable[Routine], max_cost_per_day: float | None
 ) -> dict[str, tuple[str, datetime]]:
@@ -96,13 +103,17 @@ def over_budget(
             defer(
                 routine_id, f"maxCostPerDay (${dollars:g}) is used up", _room_at(tx, c.cost_usd, dollars, own)
             )
-    if max_cost_per_day is not None and routines and cost_today(tx) >= max_cost_per_day - _SLACK:
-        until = _room_at(tx, c.cost_usd, max_cost_per_day, sa.true())
+    if routines and (capped := over_cap(tx, max_cost_per_day)):
         for routine_id in _spenders(tx, routines):
-            defer(
-                routine_id, f"max_cost_per_day (${max_cost_per_day:g}, over all routines) is used up", until
-            )
+            defer(routine_id, *capped)
     return over
+
+
+def over_cap(tx: Tx, max_cost_per_day: float | None) -> tuple[str, datetime] | None:
+    if max_cost_per_day is None or cost_today(tx) < max_cost_per_day - _SLACK:
+        return None
+    reason = f"max_cost_per_day (${max_cost_per_day:g}, over all routines) is used up"
+    return reason, _room_at(tx, c.cost_usd, max_cost_per_day, sa.true())
 
 
 def cost_today(tx: Tx) -> float:

@@ -18,7 +18,7 @@ def upgrade() -> None:
         Column("name", Text, nullable=False, unique=True),
         Column("description", Text),
         Column("template", Text, nullable=False),
-        one_of("role", "user", "system"),
+        one_of("role", "system", "user"),
         Column("model", Text),
         Column(
             "effort", sa.Integer, sa.CheckConstraint("effort BETWEEN 1 AND 100", name="effort is 1 to 100")

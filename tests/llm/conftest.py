@@ -1,0 +1,1 @@
+from tests.llm.bench import bench, each_bench  # noqa: F401

@@ -1,0 +1,157 @@
+"""What surrounds every call to a model: its turn, the back-off, the budgets, the timeout and the record."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from datetime import timedelta
+
+import structlog
+from pydantic_ai.usage import RequestUsage
+
+from wakegate.llm import metrics
+from wakegate.llm.bill import Bill
+from wakegate.llm.chain import Link
+from wakegate.llm.errors import ModelFailed, OverBudget, Unreadable
+from wakegate.llm.faults import Fault, fault_of
+from wakegate.llm.prices import cost_of
+from wakegate.llm.provider import redacted
+from wakegate.settings.models import ModelSettings
+from wakegate.settings.root import Settings
+from wakegate.store import model_backoffs, model_calls
+from wakegate.store.database import Store, Tx
+from wakegate.store.dialect import storable
+from wakegate.store.model_backoffs import Backoff
+from wakegate.store.model_calls import ModelCall
+
+log = structlog.get_logger()
+
+LONGEST_BACKOFF = 300
+SCOUT_SECONDS = 3
+_CALLS_SETTLE_IN = timedelta(seconds=2)
+
+
+@dataclass(slots=True)
+class Reading:
+    """The caller fills it in as soon as the model has answered, since a useless answer is paid for too."""
+
+    usage: RequestUsage | None = None
+    answered_by: str | None = None
+
+    def take(self, usage: RequestUsage, answered_by: str | None, asked: object, answered: object) -> None:
+        # A server that reports no usage would slip past every budget, so its tokens are estimated.
+        if usage.input_tokens <= 0 or usage.output_tokens < 0:
+            usage = RequestUsage(input_tokens=len(str(asked)) // 4, output_tokens=len(str(answered)) // 4)
+        self.usage, self.answered_by = usage, answered_by and storable(answered_by, 200)
+
+
+class Meter:
+    def __init__(self, model: ModelSettings, settings: Settings, store: Store) -> None:
+        self._model, self._settings, self._store = model, settings, store
+        self._turns = asyncio.Semaphore(model.max_concurrent_calls)
+        self._is_up = False
+        self._scout: asyncio.Event | None = None
+
+    @asynccontextmanager
+    async def call(self, link: Link, bill: Bill, timeout: float | None = None) -> AsyncIterator[Reading]:
+        """Raises OverBudget before the block runs, and ModelFailed before it or for whatever it raises."""
+        routine_id = bill.routine.id if bill.routine else None
+        call = ModelCall(
+            use=bill.use,
+            routine_id=routine_id,
+            run_id=bill.run_id,
+            attempt=bill.attempt,
+            model=link.name,
+            why=link.why,
+        )
+        seconds = timeout or self._model.timeout_seconds
+        async with self._turn():
+            call_id = await self._store.write(self._admit, call, link, bill)
+            reading, started = Reading(), time.monotonic()
+            fault: Fault | None = Fault("cancelled", "cancelled")
+            try:
+                async with asyncio.timeout(seconds):
+                    yield reading
+                fault = None
+            except TimeoutError:
+                # One prompt's short patience is no reason for every routine to back off.
+                is_outage = seconds >= self._model.timeout_seconds
+                fault = Fault("timeout", f"timed out: no answer in {seconds:g} s", is_outage)
+            except Exception as error:
+                fault = fault_of(error)
+            finally:
+                fault = fault and replace(fault, cause=redacted(fault.cause, self._model))
+                call = self._measured(call, reading, fault, time.monotonic() - started)
+                bill.tokens += call.input_tokens + call.output_tokens
+                bill.cost += call.cost_usd or 0
+                metrics.count(call)
+                backoff = await asyncio.shield(self._store.write(self._settle, call_id, call, link, fault))
+            self._is_up = backoff is None
+        if fault:
+            log.warning("model_call_failed", model=link.name, routine=routine_id, cause=fault.cause)
+            if backoff:
+                raise _waiting(link, backoff, fault.cause)
+            raise (Unreadable if fault.result == "unreadable" else ModelFailed)(
+                f'model "{link.name}": {fault.cause}'
+            )
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        """Until the model is known to be up, one call goes ahead of the rest, and may spare them theirs."""
+        async with self._turns:
+            if self._is_up:
+                yield
+            elif self._scout:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._scout.wait(), SCOUT_SECONDS)
+                yield
+            else:
+                scout = self._scout = asyncio.Event()
+                try:
+                    yield
+                finally:
+                    self._scout = None
+                    scout.set()
+
+    def _admit(self, tx: Tx, call: ModelCall, link: Link, bill: Bill) -> int:
+        cap = self._settings.max_cost_per_day
+        longest = timedelta(seconds=max(each.timeout_seconds for each in self._settings.models.values()))
+        own = model_calls.over_budget(tx, [bill.routine], None) if bill.routine else {}
+        if spent := own.get(call.routine_id or "") or model_calls.over_cap(tx, cap):
+            raise OverBudget(*spent)
+        if (backoff := model_backoffs.of(tx, link.name)) and backoff.until > tx.now:
+            self._is_up = False
+            raise _waiting(link, backoff, f"backing off after {backoff.cause}")
+        if cap is not None and model_calls.room_is_taken(tx, cap, longest):
+            raise OverBudget("calls under way may use up max_cost_per_day", tx.now + _CALLS_SETTLE_IN)
+        return model_calls.start(tx, call)
+
+    def _measured(self, call: ModelCall, reading: Reading, fault: Fault | None, seconds: float) -> ModelCall:
+        call = replace(call, seconds=seconds, answered_by=reading.answered_by)
+        if fault:
+            call = replace(call, result=fault.result, error=storable(fault.cause))
+        if usage := reading.usage:
+            call = replace(call, input_tokens=usage.input_tokens, output_tokens=usage.output_tokens)
+            call = replace(call, cost_usd=cost_of(self._model, usage))
+        return call
+
+    def _settle(
+        self, tx: Tx, call_id: int, call: ModelCall, link: Link, fault: Fault | None
+    ) -> Backoff | None:
+        model_calls.finish(tx, call_id, call)
+        if fault and fault.is_outage:
+            return model_backoffs.extend(tx, link.name, fault.cause, fault.retry_after, self._delay)
+        if call.result in ("ok", "unreadable"):
+            model_backoffs.clear(tx, link.name)
+        return None
+
+    def _delay(self, failures: int) -> float:
+        return min(self._settings.retry.delay(failures), LONGEST_BACKOFF)
+
+
+def _waiting(link: Link, backoff: Backoff, cause: str) -> ModelFailed:
+    # An outage with no named end uses the attempts of those who wait too, or `onError` would never apply.
+    return ModelFailed(
+        f'model "{link.name}": {cause}', until=backoff.until, uses_attempt=not backoff.requested
+    )

@@ -1,0 +1,63 @@
+"""From a model's settings to pydantic-ai's model. Importing this imports pydantic-ai."""
+
+import inspect
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pydantic_ai
+from pydantic_ai.exceptions import UserError
+from pydantic_ai.models import Model, infer_model
+from pydantic_ai.providers import Provider, infer_provider_class
+
+from wakegate.routine.errors import Invalid
+from wakegate.settings.models import ModelSettings
+
+# The banner starts a check for updates, which calls a host that the settings do not name.
+pydantic_ai.BANNER_ENABLED = False
+os.environ["PYDANTIC_AI_NO_VERSION_CHECK"] = "1"
+
+
+def build(name: str, settings: ModelSettings) -> Model:
+    """It imports the provider's SDK, and makes no request."""
+    try:
+        return infer_model(settings.model, partial(_provider, settings))
+    except (UserError, ImportError, ValueError, TypeError) as error:
+        raise Invalid(f'model "{name}": {redacted(str(error), settings)}') from None
+
+
+def redacted(text: str, settings: ModelSettings) -> str:
+    """Providers quote requests in their complaints."""
+    secrets = [
+        each.get_secret_value() for each in (settings.api_key, *settings.provider_options.values()) if each
+    ]
+    headers = settings.parameters.get("extra_headers")
+    for secret in (*secrets, *(headers.values() if isinstance(headers, dict) else ()), settings.base_url):
+        if isinstance(secret, str) and len(secret) > 3:
+            text = text.replace(secret, "***")
+    return " ".join(text.split())[:400]
+
+
+def _provider(settings: ModelSettings, name: str) -> Provider[Any]:
+    make: Callable[..., Provider[Any]]
+    if name.startswith("gateway/"):
+        from pydantic_ai.providers.gateway import gateway_provider
+
+        make = partial(gateway_provider, name.removeprefix("gateway/"))
+    else:
+        make = infer_provider_class(name)
+    accepted = inspect.signature(make).parameters
+    options = {key: value.get_secret_value() for key, value in settings.provider_options.items()}
+    if settings.base_url:
+        options[next((key for key in ("api_base", "azure_endpoint") if key in accepted), "base_url")] = (
+            settings.base_url
+        )
+    if settings.api_key:
+        options["api_key"] = settings.api_key.get_secret_value().strip()
+    elif settings.base_url and name.startswith(("openai", "anthropic")):
+        # Else the SDK would send the vendor's key, from the environment, to this other host.
+        options.setdefault("api_key", "not-set")
+    if unknown := sorted(options.keys() - accepted.keys()):
+        raise ValueError(f'the provider "{name}" takes no {unknown[0]}')
+    return make(**options)
