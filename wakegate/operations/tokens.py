@@ -1,0 +1,72 @@
+"""Tokens that are bound to one agent and to one owner, or to none."""
+
+import hashlib
+import secrets
+
+from wakegate.routine.errors import NotFound, UnknownName
+from wakegate.settings.root import Settings, named
+from wakegate.store import tokens
+from wakegate.store.database import Store
+from wakegate.store.dialect import storable
+from wakegate.store.tokens import Token
+from wakegate.store.workstreams import Holder
+
+PREFIX = "wg_"
+
+
+def mint(
+    settings: Settings, store: Store, agent: str, owner: str | None, description: str | None = None
+) -> tuple[str, Token]:
+    """The secret, which cannot be had again, and its record."""
+    holder, secret = holder_named(settings, store, agent, owner), PREFIX + secrets.token_urlsafe(32)
+    with store.begin() as tx:
+        note = description and storable(description)
+        return secret, tokens.add(tx, _digest(secret.encode()), holder.agent, holder.owner_id, note)
+
+
+def every(store: Store) -> list[Token]:
+    with store.read() as tx:
+        return tokens.every(tx)
+
+
+def revoke(store: Store, token_id: str) -> None:
+    with store.begin() as tx:
+        if not tokens.remove(tx, storable(token_id.strip().lower())):
+            # Not repeated here, since it may be the secret itself.
+            raise NotFound("no token has that id: `wakegate token list` gives the ids")
+
+
+def recognise(settings: Settings, store: Store, secret: bytes) -> Holder | None:
+    """Whose token it is, if it works. The time that a search by digest takes tells nothing of a secret."""
+    if not secret.startswith(PREFIX.encode()):
+        return None
+    with store.read() as tx:
+        token = tokens.find(tx, _digest(secret))
+    return Holder(token.agent, token.user_id) if token and not fault_of(settings, token) else None
+
+
+def fault_of(settings: Settings, token: Token) -> str | None:
+    """Why a token does not work at present."""
+    if token.user_id and not token.owner_is_active:
+        return "its owner is inactive"
+    try:
+        named("agent", settings.agents, token.agent)
+    except UnknownName:
+        return "its agent is not in the settings"
+    return None
+
+
+def holder_named(settings: Settings, store: Store, agent: str, owner: str | None) -> Holder:
+    """`owner` is a user's name or id."""
+    name, _ = named("agent", settings.agents, agent)
+    if owner is None:
+        return Holder(name, None)
+    with store.read() as tx:
+        if not (owner_id := tokens.owner_named(tx, storable(owner))):
+            raise NotFound(f'app_user has no user named "{owner}"')
+    return Holder(name, owner_id)
+
+
+def _digest(secret: bytes) -> str:
+    # 256 random bits cannot be guessed, so a slow hash would add nothing.
+    return hashlib.sha256(secret).hexdigest()

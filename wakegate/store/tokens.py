@@ -1,0 +1,57 @@
+"""The `agent_token` rows. Only a token's digest is kept."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from wakegate.store.database import Tx
+from wakegate.store.dialect import ID, TIME
+from wakegate.store.tables import TEXT, app_user, table
+
+agent_token = table("agent_token", {ID: "id user_id", TEXT: "digest agent description", TIME: "created_at"})
+t = agent_token.c
+
+
+class Token(NamedTuple):
+    id: str
+    agent: str
+    user_id: str | None
+    description: str | None
+    created_at: datetime
+    owner_name: str | None
+    owner_is_active: bool | None
+
+
+_TOKENS = sa.select(
+    t.id, t.agent, t.user_id, t.description, t.created_at, app_user.c.name, app_user.c.is_active
+).outerjoin_from(agent_token, app_user, t.user_id == app_user.c.id)
+_BY_DIGEST = _TOKENS.where(t.digest == sa.bindparam("wanted"))
+
+
+def add(tx: Tx, digest: str, agent: str, user_id: str | None, description: str | None) -> Token:
+    tx.run(
+        sa.insert(agent_token).values(digest=digest, agent=agent, user_id=user_id, description=description)
+    )
+    return Token._make(tx.run(_BY_DIGEST, wanted=digest).one())
+
+
+def find(tx: Tx, digest: str) -> Token | None:
+    found = tx.run(_BY_DIGEST, wanted=digest).first()
+    return Token._make(found) if found else None
+
+
+def every(tx: Tx) -> list[Token]:
+    return list(map(Token._make, tx.run(_TOKENS.order_by(t.created_at, t.id))))
+
+
+def remove(tx: Tx, token_id: str) -> bool:
+    named = sa.cast(t.id, TEXT) == token_id
+    return tx.run(sa.delete(agent_token).where(named).returning(t.id)).first() is not None
+
+
+def owner_named(tx: Tx, reference: str) -> str | None:
+    """The id of the user with this name or id."""
+    u = app_user.c
+    select = sa.select(u.id).where((u.name == reference) | (sa.cast(u.id, TEXT) == reference.lower()))
+    return tx.run(select.order_by(u.name != reference)).scalar()

@@ -1,0 +1,50 @@
+"""Where a target that answered 202 sends its reply."""
+
+from datetime import datetime
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Request
+from pydantic import BaseModel, Field
+
+from wakegate.daemon import callbacks
+from wakegate.web.api.callers import Segment, TheRun
+
+router = APIRouter(prefix="/v1/runs/{run}/callback", tags=["callbacks"])
+
+_REPLY = {
+    "requestBody": {
+        "description": "A reply. Any is fine: a key that cannot be used is left out, and named in `problems`.",
+        "content": {"application/json": {"schema": {}}, "text/plain": {"schema": {"type": "string"}}},
+    }
+}
+
+
+class Completed(BaseModel):
+    status: str
+    problems: list[str] = Field(description="What was left out of the reply, and why.")
+
+
+class Checkpointed(BaseModel):
+    deadline: datetime = Field(description="When the reply, or the next checkpoint, is due.")
+    problems: list[str]
+
+
+async def _bytes(request: Request) -> bytes:
+    return await request.body()
+
+
+Reply = Annotated[bytes, Depends(_bytes)]
+
+
+@router.post("", openapi_extra=_REPLY)
+def call_back(caller: TheRun, run: Segment, reply: Reply) -> Completed:
+    """End the run with its reply. The first completion wins; a later one gets 409."""
+    settled = callbacks.call_back(caller.parts, run, reply).settled
+    return Completed(status=settled.status, problems=list(filter(None, [settled.error_message])))
+
+
+@router.post("/checkpoint", openapi_extra=_REPLY)
+def checkpoint(caller: TheRun, run: Segment, reply: Reply) -> Checkpointed:
+    """Save `resumeState` and `wakeReason`, and start the target's timeout afresh."""
+    deadline, problems = callbacks.checkpoint(caller.parts, run, reply)
+    return Checkpointed(deadline=deadline, problems=problems)

@@ -1,0 +1,74 @@
+"""Who may use a route. The entrance has checked the token by now."""
+
+from typing import Annotated, Any
+from urllib.parse import unquote
+
+from fastapi import Depends, HTTPException, Query, Request
+from pydantic import AfterValidator, BaseModel
+
+from wakegate.store.workstreams import Holder
+from wakegate.web.api.entrance import Caller
+
+
+class Problem(BaseModel):
+    error: str
+    message: str
+
+
+PROBLEMS: dict[int | str, dict[str, Any]] = {
+    status: {"model": Problem, "description": meaning}
+    for status, meaning in {
+        400: "The body is not JSON.",
+        401: "The token is missing or does not work.",
+        403: "This token may not do that.",
+        404: "There is no such thing, or this token may not see it.",
+        409: "It cannot be done in the present state.",
+        413: "The body is larger than 1 MiB.",
+        422: "The request is invalid.",
+        503: "The store or a source does not answer, or a row is locked. Try again.",
+    }.items()
+}
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("it holds a NUL character")
+    return text
+
+
+Text = Annotated[str, AfterValidator(_without_nul)]
+Segment = Annotated[str, AfterValidator(unquote), AfterValidator(_without_nul)]
+"""A part of the path, which reaches the routes still quoted."""
+
+
+async def _anyone(request: Request) -> Caller:
+    caller: Caller = request.auth
+    return caller
+
+
+Anyone = Annotated[Caller, Depends(_anyone)]
+
+
+async def _administrator(caller: Anyone) -> Caller:
+    if caller.holder or caller.run_id:
+        raise HTTPException(403, "this needs api_token; an agent changes its routines through /v1/wakes")
+    return caller
+
+
+async def _the_run(caller: Anyone) -> Caller:
+    if not caller.run_id:
+        raise HTTPException(403, "this needs the run's own token: callback.token in its envelope")
+    return caller
+
+
+AsAgent = Annotated[Text | None, Query(description="With api_token: the agent to act as.")]
+AsOwner = Annotated[Text | None, Query(description="With api_token: its owner's name or id.")]
+
+
+def _holder(caller: Anyone, agent: AsAgent = None, owner: AsOwner = None) -> Holder:
+    return caller.acting_for(agent, owner)
+
+
+Administrator = Annotated[Caller, Depends(_administrator)]
+TheRun = Annotated[Caller, Depends(_the_run)]
+ActingFor = Annotated[Holder, Depends(_holder)]
