@@ -1,0 +1,109 @@
+"""Saving and deleting one routine."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import sqlalchemy.exc
+
+from wakegate.daemon.callbacks import patiently
+from wakegate.daemon.parts import Parts
+from wakegate.operations.definition import Definition
+from wakegate.operations.drafts import digest, examine, row_of, state_of, version_of, with_state
+from wakegate.operations.lookup import owner_in, routine_in
+from wakegate.operations.results import Named, Result
+from wakegate.routine.errors import Conflict
+from wakegate.store import edits, routines
+from wakegate.store.database import Tx, acting_as, cause_of
+from wakegate.store.listing import Scope
+from wakegate.store.routines import Row
+
+
+class Saved(Result):
+    id: str
+    name: str
+    version: str
+    created: bool
+    warnings: list[str]
+
+
+def draft_in(tx: Tx, definition: Definition, stored: Row | None) -> Row:
+    """The row that saving would make. Saved state that the definition does not mention stays."""
+    owner = owner_in(tx, definition.owner) if definition.owner else None
+    row = row_of(definition, owner, stored, tx.now)
+    return with_state(row, state_of(stored) | state_of(row)) if stored else row
+
+
+def check_draft(parts: Parts, definition: Definition, *, reference: str | None = None) -> list[str]:
+    """Raises what `save` would raise for the definition itself, and returns its warnings."""
+    with parts.store.read() as tx:
+        row = draft_in(tx, definition, routine_in(tx, reference) if reference else None)
+    return list(filter(None, [examine(parts, row, tx.now)]))
+
+
+def save(
+    parts: Parts,
+    definition: Definition,
+    *,
+    actor: str,
+    reference: str | None = None,
+    version: str | None = None,
+) -> Saved:
+    """Create a routine, or with `reference` replace one. `version` is the one that the editor began from."""
+    warnings = check_draft(parts, definition, reference=reference)
+
+    def attempt(tx: Tx) -> Row | None:
+        stored = None
+        if reference and not (stored := locked(tx, routine_in(tx, reference))):
+            return None
+        row = draft_in(tx, definition, stored)
+        if stored and version:
+            row = _unless_overtaken(row_of(definition, None, stored, tx.now), row, stored, version)
+        with acting_as(tx, actor):
+            (edits.redefine if stored else edits.create)(tx, [row])
+        return routines.load(tx, [row.id])[row.id]
+
+    with refusing_duplicates(f'"{definition.name}"'):
+        row = patiently(parts, attempt)
+    return Saved(id=row.id, name=row.name, version=version_of(row), created=not reference, warnings=warnings)
+
+
+def _unless_overtaken(submitted: Row, row: Row, stored: Row, version: str) -> Row:
+    began_from, _, began_state = version.partition(".")
+    if began_from != version_of(stored).partition(".")[0]:
+        raise Conflict(f'"{stored.name}" was edited after you opened it: load it again, and redo your edit')
+    if began_state == digest(state_of(submitted)):
+        return with_state(row, state_of(stored))
+    if state_of(submitted) and began_state != digest(state_of(stored)):
+        raise Conflict(f'the agent of "{stored.name}" has saved a newer state than the one that you edited')
+    return row
+
+
+def delete(parts: Parts, reference: str, *, actor: str, scope: Scope | None = None) -> Named:
+    """Its runs, checks and signals go with it; its revisions stay."""
+
+    def attempt(tx: Tx) -> Row | None:
+        if row := locked(tx, routine_in(tx, reference, scope)):
+            with acting_as(tx, actor):
+                edits.delete(tx, row.id)
+        return row
+
+    row = patiently(parts, attempt)
+    return Named(id=row.id, name=row.name)
+
+
+def locked(tx: Tx, row: Row) -> Row | None:
+    """The row as it is now, unless someone else has it locked."""
+    return routines.lock(tx, [row.id]).get(row.id)
+
+
+@contextmanager
+def refusing_duplicates(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except sqlalchemy.exc.IntegrityError as error:
+        cause = cause_of(error)
+        if "workstream" in cause:
+            cause = "another routine has the same workstreamKey, agent and owner"
+        elif "name" in cause:
+            cause = "another routine has that name"
+        raise Conflict(f"{subject} cannot be saved: {cause}") from None

@@ -1,0 +1,205 @@
+"""A routine's checks, runs and revisions, newest first."""
+
+import uuid
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BeforeValidator, Field
+
+from wakegate.daemon.basis import Basis
+from wakegate.daemon.parts import Parts
+from wakegate.operations.definition import parsed
+from wakegate.operations.drafts import canonical
+from wakegate.operations.lookup import routine_in, run_in
+from wakegate.operations.results import Page, Result, check_limit
+from wakegate.routine.errors import Invalid, NotFound, did_you_mean
+from wakegate.routine.verdict import Outcome, Tier
+from wakegate.store import changes, history
+from wakegate.store.dialect import storable
+from wakegate.store.history import Record
+from wakegate.store.listing import Scope
+
+RunStatus = Literal["Pending", "Running", "Success", "Failed", "Cancelled"]
+
+_EPOCH, _TICK = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)
+
+
+class StepLine(Result):
+    name: str
+    answer: Literal["yes", "no", "unread", "error"]
+    detail: str
+    values: list[tuple[str, Any]] = Field(description="The parts of an expression, each with its value.")
+
+
+class CheckLine(Result):
+    id: int
+    first_checked_at: datetime
+    checked_at: datetime
+    count: int = Field(description="How many checks in a row ended just so.")
+    outcome: Outcome
+    decided_by_tier: Tier
+    trigger: str = Field(validation_alias="cause")
+    reason: str
+    score: float | None
+    changed_count: int
+    tokens: int
+    cost_usd: float
+    run_id: str | None
+    useful: bool | None
+    shadow_outcome: str | None
+    steps: Annotated[list[StepLine], BeforeValidator(lambda v: v if isinstance(v, list) else parsed(v) or [])]
+
+
+class RunLine(Result):
+    id: str
+    routine_id: str
+    routine_name: str
+    status: RunStatus
+    attempt: int
+    trigger: str = Field(validation_alias="cause")
+    target_type: str
+    created_at: datetime
+    ready_at: datetime = Field(description="While Pending: when the next attempt may start.")
+    started_at: datetime | None
+    completed_at: datetime | None
+    result_summary: str | None
+    error_message: str | None
+    useful: bool | None
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float
+
+
+class RunDetail(RunLine):
+    envelope: dict[str, Any]
+
+
+class ChangedKey(Result):
+    alias: str
+    key: Any
+    kind: changes.Kind
+
+
+class Difference(Result):
+    path: str = Field(description="Such as wake_configuration.wakeGate.skipIfUnchanged.")
+    old: Any
+    new: Any
+
+
+class RevisionLine(Result):
+    id: int
+    changed_at: datetime
+    changed_by: str
+    action: Literal["created", "edited", "deleted"]
+    changes: list[Difference]
+
+
+def list_checks(
+    parts: Parts, reference: str, *, cursor: str | None = None, limit: int = 50, scope: Scope | None = None
+) -> Page[CheckLine]:
+    """Skips at tier 0 leave no record."""
+    check_limit(limit)
+    with parts.store.read() as tx:
+        found = history.checks(tx, routine_in(tx, reference, scope).id, _serial(cursor), limit + 1)
+    return Page[CheckLine].cut(list(map(CheckLine.model_validate, found)), limit, lambda each: str(each.id))
+
+
+def list_revisions(
+    parts: Parts, reference: str, *, cursor: str | None = None, limit: int = 50, scope: Scope | None = None
+) -> Page[RevisionLine]:
+    check_limit(limit)
+    with parts.store.read() as tx:
+        found = history.revisions(tx, routine_in(tx, reference, scope).id, _serial(cursor), limit + 1)
+    return Page[RevisionLine].cut(list(map(_revision, found)), limit, lambda each: str(each.id))
+
+
+def list_runs(
+    parts: Parts,
+    reference: str | None = None,
+    *,
+    status: str | None = None,
+    cursor: str | None = None,
+    limit: int = 50,
+    scope: Scope | None = None,
+) -> Page[RunLine]:
+    """Of one routine, or of all."""
+    check_limit(limit)
+    if (status := status and status.capitalize()) and status not in get_args(RunStatus):
+        raise Invalid(f"status: it is one of {', '.join(get_args(RunStatus))}")
+    with parts.store.read() as tx:
+        routine_id = None if reference is None else routine_in(tx, reference, scope).id
+        found = history.runs(
+            tx, routine_id=routine_id, status=status, scope=scope, before=_place(cursor), limit=limit + 1
+        )
+    lines = list(map(RunLine.model_validate, found))
+    return Page[RunLine].cut(lines, limit, lambda run: f"{(run.created_at - _EPOCH) // _TICK}_{run.id}")
+
+
+def show_run(parts: Parts, run_id: str, *, scope: Scope | None = None) -> RunDetail:
+    with parts.store.read() as tx:
+        run = run_in(tx, run_id, scope)
+    return RunDetail.model_validate(run | {"envelope": parsed(run["envelope"])})
+
+
+def changed_keys(
+    parts: Parts,
+    run_id: str,
+    *,
+    alias: str | None = None,
+    cursor: str | None = None,
+    limit: int = 1000,
+    scope: Scope | None = None,
+) -> Page[ChangedKey]:
+    """Every row that a run was woken for, of which its envelope has a sample: in one watch, or in all."""
+    check_limit(limit)
+    place, _, after = (cursor or "0_").partition("_")
+    first, found = _serial(place) or 0, list[tuple[str, ChangedKey]]()
+    with parts.store.read() as tx:
+        run = run_in(tx, run_id, scope)
+        mark, aliases = Basis.model_validate_json(run["basis"]).mark or {}, parsed(run["envelope"])["deltas"]
+        if alias is not None and alias not in aliases:
+            raise NotFound(f'the run has no watch named "{alias}"{did_you_mean(alias, aliases)}')
+        for index, name in enumerate(aliases):
+            if index >= first and alias in (None, name) and len(found) <= limit:
+                start = storable(after, len(after)) if index == first else None
+                for each in changes.keys_of(tx, mark, name, start, limit + 1 - len(found)):
+                    line = ChangedKey(alias=name, key=parsed(each.key), kind=each.kind)
+                    found.append((f"{index}_{each.key}", line))
+    following = found[limit - 1][0] if found[limit:] else None
+    return Page[ChangedKey](items=[line for _, line in found[:limit]], next=following)
+
+
+def differences(old: Any, new: Any, path: str = "") -> Iterator[Difference]:
+    """Where two JSON values differ, down to the keys of objects."""
+    if isinstance(old, dict | None) and isinstance(new, dict | None):
+        old, new = old or {}, new or {}
+        for key in new | old:
+            yield from differences(old.get(key), new.get(key), f"{path}.{key}" if path else key)
+    elif canonical(old) != canonical(new):
+        yield Difference(path=path, old=old, new=new)
+
+
+def _revision(record: Record) -> RevisionLine:
+    old, new = parsed(record["old_definition"]), parsed(record["new_definition"])
+    action = "created" if old is None else "deleted" if new is None else "edited"
+    return RevisionLine.model_validate(record | {"action": action, "changes": list(differences(old, new))})
+
+
+_BAD_CURSOR = "cursor: pass the `next` of the page before"
+
+
+def _serial(cursor: str | None) -> int | None:
+    if cursor and not (cursor.isascii() and cursor.isdecimal() and len(cursor) < 19):
+        raise Invalid(_BAD_CURSOR)
+    return int(cursor) if cursor else None
+
+
+def _place(cursor: str | None) -> tuple[datetime, str] | None:
+    if not cursor:
+        return None
+    ticks, _, run_id = cursor.partition("_")
+    try:
+        return _EPOCH + int(ticks) * _TICK, str(uuid.UUID(run_id))
+    except (ValueError, OverflowError):
+        raise Invalid(_BAD_CURSOR) from None

@@ -1,0 +1,77 @@
+"""The list of routines."""
+
+from datetime import datetime
+from typing import Literal, get_args
+
+from pydantic import Field
+
+from wakegate.daemon.parts import Parts
+from wakegate.operations.lookup import owner_in
+from wakegate.operations.results import Page, Result, check_limit
+from wakegate.routine.errors import Invalid
+from wakegate.store import listing
+from wakegate.store.database import Tx
+from wakegate.store.listing import Scope, Selection
+
+State = Literal["active", "paused", "disabled", "held", "failing", "deferred", "ended"]
+
+
+class RoutineLine(Result):
+    id: str
+    name: str
+    description: str | None
+    state: State
+    status: str
+    owner: str | None
+    target_type: str
+    target_id: str
+    schedule_mode: str
+    cron_expression: str | None
+    timezone: str
+    next_check_at: datetime | None
+    last_checked_at: datetime | None
+    last_outcome: str | None
+    last_tier: str | None
+    last_reason: str | None
+    last_run_at: datetime | None
+    last_run_status: str | None
+    last_error: str | None
+    live_run_id: str | None
+
+
+class RoutineList(Page[RoutineLine]):
+    total: int = Field(description="How many match, on all pages.")
+    offset: int
+    states: dict[str, int] = Field(description="How many match in each state, whichever was asked for.")
+
+
+def list_routines(
+    parts: Parts,
+    *,
+    search: str | None = None,
+    state: str | None = None,
+    target: str | None = None,
+    owner: str | None = None,
+    offset: int = 0,
+    cursor: str | None = None,
+    limit: int = 50,
+    scope: Scope | None = None,
+) -> RoutineList:
+    """By name, paged by `offset` or by `cursor`. `search` looks in names, descriptions and targets."""
+    check_limit(limit)
+    if not 0 <= offset < 2**31:
+        raise Invalid("offset: it is a count of routines, from 0")
+    if (state := state and state.lower()) and state not in get_args(State):
+        raise Invalid(f"state: it is one of {', '.join(get_args(State))}")
+    with parts.store.read() as tx:
+        owner_id = owner_in(tx, owner).id if owner else None
+        selection = Selection(search=search, target=target or None, owner_id=owner_id, scope=scope)
+        found = listing.lines(tx, selection, state, limit + 1, offset, cursor)
+        states = listing.count_by_state(tx, selection)
+    total = states.get(state, 0) if state else sum(states.values())
+    page = Page[RoutineLine].cut(list(map(RoutineLine.model_validate, found)), limit, lambda line: line.name)
+    return RoutineList(items=page.items, next=page.next, total=total, offset=offset, states=states)
+
+
+def line_in(tx: Tx, routine_id: str) -> RoutineLine:
+    return RoutineLine.model_validate(listing.lines(tx, Selection(id=routine_id), None, 1)[0])

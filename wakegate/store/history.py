@@ -1,0 +1,109 @@
+"""Reading a routine's past: its checks, runs and revisions, newest first."""
+
+import re
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from wakegate.store.database import Tx
+from wakegate.store.dialect import TIME
+from wakegate.store.listing import Scope, has_id, within
+from wakegate.store.model_calls import model_call
+from wakegate.store.tables import routine_check, routine_revision, user_routine, user_routine_run
+
+r, run, check = user_routine.c, user_routine_run.c, routine_check.c
+
+Record = dict[str, Any]
+
+_RUN_LINES = sa.select(
+    *(column for column in run if column.name not in ("envelope", "basis", "lease")),
+    r.name.label("routine_name"),
+).join_from(user_routine_run, user_routine, r.id == run.routine_id)
+
+
+def _records(tx: Tx, select: sa.Executable) -> list[Record]:
+    return [row._asdict() for row in tx.run(select)]
+
+
+def checks(tx: Tx, routine_id: str, before: int | None, limit: int, *, context: bool = False) -> list[Record]:
+    """With `context`, also what each check saw and whether its wake was useful."""
+    columns = [column for column in check if context or column.name != "context"]
+    useful = sa.select(run.useful).where(run.id == check.run_id).scalar_subquery().label("useful")
+    earlier = [] if before is None else [check.id < before]
+    select = sa.select(*columns, useful).where(check.routine_id == routine_id, *earlier)
+    return _records(tx, select.order_by(check.id.desc()).limit(limit))
+
+
+def revisions(tx: Tx, routine_id: str, before: int | None, limit: int) -> list[Record]:
+    v = routine_revision.c
+    earlier = [] if before is None else [v.id < before]
+    select = sa.select(routine_revision).where(v.routine_id == routine_id, *earlier)
+    return _records(tx, select.order_by(v.id.desc()).limit(limit))
+
+
+def runs(
+    tx: Tx,
+    *,
+    routine_id: str | None,
+    status: str | None,
+    scope: Scope | None,
+    before: tuple[datetime, str] | None,
+    limit: int,
+) -> list[Record]:
+    select = _RUN_LINES.where(*within(scope))
+    if routine_id:
+        select = select.where(run.routine_id == routine_id)
+    if status:
+        # Written out, so that SQLite matches it to the partial indexes.
+        select = select.where(run.status == sa.literal(status, literal_execute=True))
+    if before:
+        moment = sa.literal(before[0], TIME)
+        select = select.where(run.created_at <= moment, (run.created_at < moment) | (run.id < before[1]))
+    return _records(tx, select.order_by(run.created_at.desc(), run.id.desc()).limit(limit))
+
+
+def runs_named(tx: Tx, reference: str, scope: Scope | None) -> list[Record]:
+    """Up to two runs, with envelope and basis, whose id is this or begins with these 8 or more digits."""
+    start, matches = reference.strip().lower(), has_id(tx, run.id, reference)
+    low, high = (start + "-".join(digit * n for n in (8, 4, 4, 4, 12))[len(start) :] for digit in "0f")
+    if len(start) >= 8 and re.fullmatch(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", low):
+        matches = run.id.between(low, high)
+    return _records(
+        tx, _RUN_LINES.add_columns(run.envelope, run.basis).where(matches, *within(scope)).limit(2)
+    )
+
+
+def spend(tx: Tx, routine_id: str, since: datetime) -> Record:
+    call, count, total = model_call.c, sa.func.count(), sa.func.sum
+    sums = sa.select(count, total(call.input_tokens + call.output_tokens), total(call.cost_usd))
+    calls, tokens, cost = tx.run(sums.where(call.routine_id == routine_id, call.called_at > since)).one()
+    wakes = tx.run(sa.select(count).where(run.routine_id == routine_id, run.created_at > since)).scalar_one()
+    return {"wakes": wakes, "model_calls": calls, "tokens": int(tokens or 0), "cost_usd": cost or 0}
+
+
+def gate_quality(tx: Tx, routine_id: str | None, since: datetime, limit: int) -> list[Record]:
+    """How wakes were rated, by what the gate said. Over all routines: those with a rating, worst first."""
+    count, vetoed = sa.func.count, sa.func.coalesce(check.shadow_outcome, "") == "skip"
+    wasted, missed = count().filter(~vetoed, ~run.useful), count().filter(vetoed, run.useful)
+    select = (
+        sa.select(
+            r.id.label("routine_id"),
+            r.name.label("routine_name"),
+            count().label("wakes"),
+            count(run.useful).label("rated"),
+            wasted.label("wasted"),
+            sa.func.coalesce(sa.func.sum(run.cost_usd).filter(~vetoed, ~run.useful), 0).label("wasted_usd"),
+            count(check.shadow_outcome).label("shadowed"),
+            count().filter(vetoed).label("shadow_skips"),
+            missed.label("missed"),
+        )
+        .join_from(routine_check, user_routine_run, run.id == check.run_id)
+        .join(user_routine, r.id == check.routine_id)
+        .where(check.checked_at > since, run.status == "Success", run.cause != "manual")
+        .group_by(r.id, r.name)
+    )
+    if routine_id:
+        return _records(tx, select.where(check.routine_id == routine_id))
+    telling = select.having(count(run.useful) + count(check.shadow_outcome) > 0)
+    return _records(tx, telling.order_by(missed.desc(), wasted.desc(), r.name).limit(limit))
