@@ -12,8 +12,8 @@ from wakegate.settings.root import Settings
 from wakegate.store import subscriptions
 from wakegate.watch.tracker import Tracker
 
-TICKETS = """CREATE TABLE tickets (id integer PRIMARY KEY, owner_id integer, status varchar(20) DEFAULT 'open',
-    subject text, amount numeric(10, 2), updated_at {time} NULL)"""
+TICKETS = """CREATE TABLE tickets (id integer PRIMARY KEY, owner_id integer,
+    status varchar(20) DEFAULT 'open', subject text, amount numeric(10, 2), updated_at {time} NULL)"""
 
 
 class Bench:

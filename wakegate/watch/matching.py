@@ -132,7 +132,8 @@ def _choose(runs: Sequence[tuple[int, str]]) -> str:
     if len(runs) == 1:
         return f"({runs[0][1]})"
     half = len(runs) // 2
-    return f"CASE WHEN wakegate_list.n < {runs[half][0]} THEN {_choose(runs[:half])} ELSE {_choose(runs[half:])} END"
+    lower, upper = _choose(runs[:half]), _choose(runs[half:])
+    return f"CASE WHEN wakegate_list.n < {runs[half][0]} THEN {lower} ELSE {upper} END"
 
 
 def attempt(

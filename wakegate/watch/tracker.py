@@ -82,7 +82,7 @@ class Tracker:
         return self._scanning.run(partial(subscriptions.standings, routine_ids=routine_ids))
 
     def poll(self, entity_name: str) -> bool:
-        """Scan an entity's watches that have `onChange`. A failure is left for the routines' checks to show."""
+        """Scan an entity's watches that have `onChange`. A failure is left for checks to show."""
         return bool(self._scanning.run(partial(subscriptions.polled, entity=entity_name)).changed)
 
     def read(self, routines: Sequence[Routine]) -> dict[str, Reading]:

@@ -2,17 +2,29 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
-from datetime import date, time, timedelta
+from datetime import date, time
 from decimal import Decimal
+from itertools import accumulate
 from typing import Any
 
 MAX_TEXT = 16_000
+MAX_DEPTH = 64
 
 
 def from_json(text: str) -> Any:
     """Parse JSON from a database. A number that a float would round stays text."""
     return _decoder.decode(text)
+
+
+def nested(text: str) -> Any:
+    """The value of a JSON column. One that is too deep for parsers and expressions stays text."""
+    if text.count("[") + text.count("{") > MAX_DEPTH and not text.startswith('"'):
+        brackets = re.findall(r'"(?:[^"\\]|\\.)*"|([][{}])', text)
+        if max(accumulate(1 if each in "[{" else -1 for each in brackets if each)) > MAX_DEPTH:
+            return text
+    return from_json(text)
 
 
 def plain(value: Any) -> Any:
@@ -25,25 +37,28 @@ def plain(value: Any) -> Any:
             return "\\x" + value.hex()
         case date() | time():
             return value.isoformat()
-        case timedelta():
-            return str(value)
     return value
 
 
 def sample(row: Mapping[str, Any]) -> tuple[str, bool]:
     """A row as JSON text, and whether a value had to be cut."""
     values = {name: plain(value) for name, value in row.items()}
-    text = json.dumps(values)
+    text = _text(values)
     if len(text) <= MAX_TEXT:
         return text, False
     cut = {name: shorten(value) for name, value in values.items()}
-    return json.dumps(cut), cut != values
+    return _text(cut), cut != values
 
 
 def shorten(value: Any) -> Any:
     """The value, or the start of its text where that is past the limit."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return value if len(text) <= MAX_TEXT else text[: MAX_TEXT - 1] + "…"
+
+
+def _text(values: dict[str, Any]) -> str:
+    # A json column can spell half of a surrogate pair, which no encoder downstream would take.
+    return json.dumps(values, ensure_ascii=False).encode(errors="replace").decode()
 
 
 def _number(text: str) -> int | float | str:

@@ -87,7 +87,7 @@ class Dialect(ABC):
 
     @abstractmethod
     def value(self, sql: str, column: Column) -> str:
-        """An expression of this column's type, cut a little past `MAX_TEXT`, in the form that `decode` reads."""
+        """An expression of this column's type, cut just past `MAX_TEXT`, as `decode` reads it."""
 
     def decode(self, value: Any, column: Column) -> Any:
         return value

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from wakegate.routine.errors import Invalid
 from wakegate.watch.sources.dialect import LOCK_SECONDS, Dialect, Rows
 from wakegate.watch.sources.table import ALIAS, Column, Table
-from wakegate.watch.values import MAX_TEXT, from_json
+from wakegate.watch.values import MAX_TEXT, nested
 
 # An empty sql_mode gives quotes, backslashes and || the meaning that filters are rendered for.
 _SESSION = f"""SET time_zone = '+00:00', sql_mode = '', group_concat_max_len = 1073741824,
@@ -60,7 +60,8 @@ class Mysql(Dialect):
         return str(error.args[-1]) if error.args else type(error).__name__
 
     def names(self, rows: Rows) -> list[tuple[str, str, bool]]:
-        return rows("""SELECT table_schema, table_name, table_schema <=> DATABASE() FROM information_schema.tables
+        return rows("""SELECT table_schema, table_name, table_schema <=> DATABASE()
+            FROM information_schema.tables
             WHERE table_schema NOT IN ('mysql', 'sys', 'information_schema', 'performance_schema')""")
 
     def describe(self, rows: Rows, schema: str, name: str) -> Table | None:
@@ -107,7 +108,7 @@ class Mysql(Dialect):
         return f"LEFT({text}, {MAX_TEXT + 1})" if column.type.endswith(("text", "json", *_BYTES)) else text
 
     def decode(self, value: Any, column: Column) -> Any:
-        return from_json(value) if column.type == "json" and value and len(value) <= MAX_TEXT else value
+        return nested(value) if column.type == "json" and value and len(value) <= MAX_TEXT else value
 
     def lookup(self, table: Table, column: Column, pairs: Sequence[tuple[int, str]]) -> str:
         typed = f"SELECT 0 AS n, {self.column(column)} AS v FROM {self.table(table)} {ALIAS} WHERE false"
@@ -116,7 +117,7 @@ class Mysql(Dialect):
     def _printable(self, sql: str, column: Column) -> str:
         if column.type.endswith(_BYTES):
             return f"CONCAT('\\\\x', LOWER(HEX({sql})))"
-        return f"{sql} + 0" if column.type == "bit" else sql
+        return {"bit": f"{sql} + 0", "time": f"CAST({sql} AS char)"}.get(column.type, sql)
 
 
 def _column(name: str, type_name: str) -> Column:

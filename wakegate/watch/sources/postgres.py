@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from typing import Any
+from uuid import UUID
 
 import psycopg
 import sqlalchemy as sa
@@ -10,7 +11,7 @@ from wakegate.routine.errors import Invalid
 from wakegate.store.database import connect_options
 from wakegate.watch.sources.dialect import LOCK_SECONDS, QUERY_SECONDS, Dialect, Rows
 from wakegate.watch.sources.table import ALIAS, Column, Table
-from wakegate.watch.values import MAX_TEXT, from_json
+from wakegate.watch.values import MAX_TEXT, nested
 
 # A row's text, and so its hash, must not depend on the server's or the user's settings.
 _BEGIN = f"""BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY;
@@ -19,6 +20,11 @@ SET LOCAL extra_float_digits = 1; SET LOCAL bytea_output = 'hex'; SET LOCAL lc_m
 SET LOCAL standard_conforming_strings = on; SET LOCAL row_security = on; SET LOCAL jit = off;
 SET LOCAL work_mem = '32MB'; SET LOCAL idle_in_transaction_session_timeout = '10min';
 SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; SET LOCAL statement_timeout = '{QUERY_SECONDS}s';"""
+
+_REWRITTEN = """
+SELECT 1 FROM pg_class WHERE relfilenode NOT IN (0, pg_relation_filenode(oid))
+    AND oid = ANY(ARRAY(SELECT relation FROM pg_locks WHERE pid = pg_backend_pid()))
+"""
 
 _NAMES = """
 SELECT n.nspname, c.relname, pg_table_is_visible(c.oid)
@@ -59,15 +65,23 @@ class Postgres(Dialect):
     def begin(self, connection: Any, role: str | None, table: Table | None) -> None:
         if role == "none":
             raise Invalid('db_role: PostgreSQL reads "none" as no role at all; name a real one')
-        become = f"SET LOCAL ROLE {self.quote(role)};" if role else ""
-        # To a snapshot that is older than a TRUNCATE or a rewrite the table looks empty, so lock it first.
-        lock = ""
-        if table and table.is_lockable:
-            lock = f"LOCK {self.table(table)} IN ACCESS SHARE MODE;"
-        elif table:
-            lock = f"SELECT FROM {self.table(table)} LIMIT 0;"
+        # Planning reads the setting where a policy does, so it must be a uuid from the start.
+        become = (
+            f"SET LOCAL ROLE {self.quote(role)}; SET LOCAL wakegate.user_id = '{UUID(int=0)}';"
+            if role
+            else ""
+        )
         try:
-            connection.execute(f"{_BEGIN} {become} {lock} SAVEPOINT start")
+            # To a snapshot that is older than a TRUNCATE or a rewrite the table looks empty. LOCK comes
+            # before the snapshot is taken; where it is not allowed, such a snapshot is taken again.
+            if table is None or table.is_lockable:
+                lock = f"LOCK {self.table(table)} IN ACCESS SHARE MODE;" if table else ""
+                connection.execute(f"{_BEGIN} {become} {lock} SAVEPOINT start")
+                return
+            start = f"{_BEGIN} {become} SELECT FROM {self.table(table)} LIMIT 0; SAVEPOINT start"
+            connection.execute(start)
+            while connection.execute(_REWRITTEN).fetchone():
+                connection.execute(f"ROLLBACK; {start}")
         except psycopg.Error as error:
             if role and f'role "{role}"' in str(error):
                 raise Invalid(
@@ -140,12 +154,12 @@ class Postgres(Dialect):
 
     def value(self, sql: str, column: Column) -> str:
         if column.kind == "integer" or column.holds_times:
-            return f"to_jsonb({sql})::text"
-        start = f"to_jsonb(left({sql}::text, {MAX_TEXT + 1}))"
-        return f"(CASE WHEN length({sql}::text) > {MAX_TEXT} THEN {start} ELSE to_jsonb({sql}) END)::text"
+            return f"to_json({sql})::text"
+        start = f"to_json(left({sql}::text, {MAX_TEXT + 1}))"
+        return f"(CASE WHEN length({sql}::text) > {MAX_TEXT} THEN {start} ELSE to_json({sql}) END)::text"
 
     def decode(self, value: Any, column: Column) -> Any:
-        return None if value is None else from_json(value)
+        return None if value is None else nested(value)
 
     def lookup(self, table: Table, column: Column, pairs: Sequence[tuple[int, str]]) -> str:
         listed = ", ".join(f"({number}, {literal})" for number, literal in pairs)
