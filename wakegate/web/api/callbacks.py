@@ -13,7 +13,7 @@ router = APIRouter(prefix="/v1/runs/{run}/callback", tags=["callbacks"])
 
 _REPLY = {
     "requestBody": {
-        "description": "A reply. Any is fine: a key that cannot be used is left out, and named in `problems`.",
+        "description": "Any reply is fine: a key that cannot be used is left out, and named in `problems`.",
         "content": {"application/json": {"schema": {}}, "text/plain": {"schema": {"type": "string"}}},
     }
 }
