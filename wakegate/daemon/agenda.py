@@ -21,8 +21,9 @@ from wakegate.settings.root import named
 from wakegate.settings.targets import TargetSettings
 from wakegate.store import routines, runs, workstreams
 from wakegate.store.database import Tx, acting_as, announce
+from wakegate.store.listing import Scope
 from wakegate.store.routines import Row
-from wakegate.store.workstreams import Holder, Workstream
+from wakegate.store.workstreams import Workstream
 from wakegate.watch.errors import SourceError
 
 FINISHED_KEPT = 1000
@@ -35,29 +36,29 @@ class Agenda:
         self._parts = parts
 
     def schedule_wake(self, agent: str, owner_id: str | None, request: WakeRequest) -> dict[str, Any]:
-        holder, own = self._holder(agent, owner_id)
+        scope, own = self._scope(agent, owner_id)
         for _ in range(_ATTEMPTS):
-            if answer := self._try(holder, own, request):
+            if answer := self._try(scope, own, request):
                 return answer
         raise Unavailable(f'others keep changing "{request.workstream_key}"; try again')
 
     def list_wakes(self, agent: str, owner_id: str | None) -> list[dict[str, Any]]:
         with self._parts.store.read() as tx:
-            return [_shown(each) for each in workstreams.open_ones(tx, self._holder(agent, owner_id)[0])]
+            return [_shown(each) for each in workstreams.open_ones(tx, self._scope(agent, owner_id)[0])]
 
     def cancel_wake(self, agent: str, owner_id: str | None, workstream_key: str) -> dict[str, Any]:
         """As a reply's `done` would. The saved state stays, should the key be scheduled again."""
-        holder, key = self._holder(agent, owner_id)[0], workstream_key.strip()
+        scope, key = self._scope(agent, owner_id)[0], workstream_key.strip()
 
         def attempt(tx: Tx) -> Workstream | None:
-            found = workstreams.find(tx, holder, key) if key.isprintable() else None
+            found = workstreams.find(tx, scope, key) if key.isprintable() else None
             if not found:
-                hint = did_you_mean(key, workstreams.keys(tx, holder, 200)) or "; list_wakes gives the keys"
+                hint = did_you_mean(key, workstreams.keys(tx, scope, 200)) or "; list_wakes gives the keys"
                 raise NotFound(f"you have no wake with the workstreamKey {key[:255]!r}{hint}")
             if not (row := routines.lock(tx, [found.row.id]).get(found.row.id)):
                 return None
             row = row._replace(status="Disabled", next_run_at=None, wake_at=None, check_at=None)
-            with acting_as(tx, f"agent:{holder.agent}"):
+            with acting_as(tx, f"agent:{scope.agent}"):
                 workstreams.save(tx, row)
             return found._replace(row=row)
 
@@ -67,40 +68,40 @@ class Agenda:
         # One that is Running may be the very run that asks.
         for run in (each for each in live.values() if each.status == "Pending"):
             with suppress(Conflict):
-                end_now(self._parts, run, Cancel(f"agent:{holder.agent}"))
+                end_now(self._parts, run, Cancel(f"agent:{scope.agent}"))
         return _shown(cancelled)
 
     def describe_entities(self, agent: str, owner_id: str | None) -> list[dict[str, Any]]:
-        holder, own = self._holder(agent, owner_id)
+        scope, own = self._scope(agent, owner_id)
         with self._parts.store.read() as tx:
-            owner = parse(_blank(tx, holder, "")).owner
+            owner = parse(_blank(tx, scope, "")).owner
         return rights.describe_entities(self._parts, own, owner)
 
-    def _holder(self, agent: str, owner_id: str | None) -> tuple[Holder, TargetSettings]:
+    def _scope(self, agent: str, owner_id: str | None) -> tuple[Scope, TargetSettings]:
         name, own = named("agent", self._parts.settings.agents, agent)
-        return Holder(name, owner_id), own
+        return Scope(name, owner_id), own
 
-    def _try(self, holder: Holder, own: TargetSettings, request: WakeRequest) -> dict[str, Any] | None:
+    def _try(self, scope: Scope, own: TargetSettings, request: WakeRequest) -> dict[str, Any] | None:
         """Nothing when the routine changed, in a way that needs vetting, while the request was vetted."""
         key = request.workstream_key
         # Vetting may wait on a source, so it holds no lock.
         with self._parts.store.read() as tx:
-            blank = Workstream(_blank(tx, holder, key), is_own=True, is_finished=True)
-            before = workstreams.find(tx, holder, key) or blank
+            blank = Workstream(_blank(tx, scope, key), is_own=True, is_finished=True)
+            before = workstreams.find(tx, scope, key) or blank
         vetted = draft(before, request, own, tx.now).row
         self._vet(before.row, vetted, request, own, tx.now)
 
         def attempt(tx: Tx) -> dict[str, Any] | None:
-            workstreams.take_turn(tx, holder)
-            found = workstreams.find(tx, holder, key)
+            workstreams.take_turn(tx, scope)
+            found = workstreams.find(tx, scope, key)
             if found and not routines.lock(tx, [found.row.id]):
                 return None
             # Read again, now that it cannot change.
-            found = (found and workstreams.find(tx, holder, key)) or blank
+            found = (found and workstreams.find(tx, scope, key)) or blank
             drafted = draft(found, request, own, tx.now)
             if _vetted_part(drafted.row) != _vetted_part(vetted):
                 return {}
-            return _write(tx, holder, own, found, drafted, is_new=found is blank)
+            return _write(tx, scope, own, found, drafted, is_new=found is blank)
 
         return patiently(self._parts, attempt)
 
@@ -116,15 +117,15 @@ class Agenda:
         admit(self._parts, after, now)
 
 
-def _blank(tx: Tx, holder: Holder, key: str) -> Row:
+def _blank(tx: Tx, scope: Scope, key: str) -> Row:
     """The routine that a new key starts from."""
-    owner = workstreams.owner_columns(tx, holder.owner_id) if holder.owner_id else {}
+    owner = workstreams.owner_columns(tx, scope.owner_id) if scope.owner_id else {}
     if owner is None or not owner.get("owner_is_active", True):
         raise Invalid("the user for whom you act is inactive or gone")
-    name = "/".join(filter(None, (holder.agent, owner.get("owner_name"), key)))
+    name = "/".join(filter(None, (scope.agent, owner.get("owner_name"), key)))
     return Row(
-        *(str(uuid.uuid4()), name, holder.agent),
-        user_id=holder.owner_id,
+        *(str(uuid.uuid4()), name, scope.agent),
+        user_id=scope.owner_id,
         status="Disabled",
         routine_type="AgentWake",
         schedule_mode="OneShot",
@@ -140,15 +141,15 @@ def _vetted_part(row: Row) -> tuple[Any, ...]:
 
 
 def _write(
-    tx: Tx, holder: Holder, own: TargetSettings, found: Workstream, drafted: Draft, *, is_new: bool
+    tx: Tx, scope: Scope, own: TargetSettings, found: Workstream, drafted: Draft, *, is_new: bool
 ) -> dict[str, Any] | None:
     row = drafted.row
     if found.is_own and found.is_finished:
-        _require_room(tx, holder, own, is_new=is_new)
+        _require_room(tx, scope, own, is_new=is_new)
     run = row.live_run_id and runs.find(tx, [row.live_run_id], lock=True).get(row.live_run_id)
     if row.live_run_id and not run and runs.find(tx, [row.live_run_id]):
         return None
-    with acting_as(tx, f"agent:{holder.agent}"):
+    with acting_as(tx, f"agent:{scope.agent}"):
         if not is_new:
             workstreams.save(tx, row)
         elif not workstreams.add(tx, row):
@@ -156,7 +157,7 @@ def _write(
             if not workstreams.add(tx, row):
                 return None
         if is_new:
-            workstreams.forget_finished(tx, holder, FINISHED_KEPT)
+            workstreams.forget_finished(tx, scope, FINISHED_KEPT)
     if run:
         # Or the run's reply would take these for an operator's edits, and leave its own values out.
         basis = Basis.model_validate_json(run.basis)
@@ -168,9 +169,9 @@ def _write(
     return {"created": is_new, **shown, "notes": list(drafted.notes), "now": iso(tx.now)}
 
 
-def _require_room(tx: Tx, holder: Holder, own: TargetSettings, *, is_new: bool) -> None:
+def _require_room(tx: Tx, scope: Scope, own: TargetSettings, *, is_new: bool) -> None:
     window = timedelta(seconds=max(3600, own.min_interval_seconds))
-    still_open, recent = workstreams.count_own(tx, holder, tx.now - window)
+    still_open, recent = workstreams.count_own(tx, scope, tx.now - window)
     if still_open >= own.max_routines:
         raise Conflict(
             f"you may have {own.max_routines} routines (max_routines), and have {still_open}: "

@@ -3,13 +3,14 @@
 import hashlib
 import secrets
 
+from wakegate.operations.lookup import owner_in
 from wakegate.routine.errors import NotFound, UnknownName
 from wakegate.settings.root import Settings, named
 from wakegate.store import tokens
 from wakegate.store.database import Store
 from wakegate.store.dialect import storable
+from wakegate.store.listing import Scope
 from wakegate.store.tokens import Token
-from wakegate.store.workstreams import Holder
 
 PREFIX = "wg_"
 
@@ -18,10 +19,10 @@ def mint(
     settings: Settings, store: Store, agent: str, owner: str | None, description: str | None = None
 ) -> tuple[str, Token]:
     """The secret, which cannot be had again, and its record."""
-    holder, secret = holder_named(settings, store, agent, owner), PREFIX + secrets.token_urlsafe(32)
+    scope, secret = scope_named(settings, store, agent, owner), PREFIX + secrets.token_urlsafe(32)
     with store.begin() as tx:
         note = description and storable(description)
-        return secret, tokens.add(tx, _digest(secret.encode()), holder.agent, holder.owner_id, note)
+        return secret, tokens.add(tx, _digest(secret.encode()), scope.agent, scope.owner_id, note)
 
 
 def every(store: Store) -> list[Token]:
@@ -36,13 +37,13 @@ def revoke(store: Store, token_id: str) -> None:
             raise NotFound("no token has that id: `wakegate token list` gives the ids")
 
 
-def recognise(settings: Settings, store: Store, secret: bytes) -> Holder | None:
+def recognise(settings: Settings, store: Store, secret: bytes) -> Scope | None:
     """Whose token it is, if it works. The time that a search by digest takes tells nothing of a secret."""
     if not secret.startswith(PREFIX.encode()):
         return None
     with store.read() as tx:
         token = tokens.find(tx, _digest(secret))
-    return Holder(token.agent, token.user_id) if token and not fault_of(settings, token) else None
+    return Scope(token.agent, token.user_id) if token and not fault_of(settings, token) else None
 
 
 def fault_of(settings: Settings, token: Token) -> str | None:
@@ -56,15 +57,13 @@ def fault_of(settings: Settings, token: Token) -> str | None:
     return None
 
 
-def holder_named(settings: Settings, store: Store, agent: str, owner: str | None) -> Holder:
+def scope_named(settings: Settings, store: Store, agent: str, owner: str | None) -> Scope:
     """`owner` is a user's name or id."""
     name, _ = named("agent", settings.agents, agent)
     if owner is None:
-        return Holder(name, None)
+        return Scope(name, None)
     with store.read() as tx:
-        if not (owner_id := tokens.owner_named(tx, storable(owner))):
-            raise NotFound(f'app_user has no user named "{owner}"')
-    return Holder(name, owner_id)
+        return Scope(name, owner_in(tx, owner).id)
 
 
 def _digest(secret: bytes) -> str:

@@ -48,10 +48,3 @@ def every(tx: Tx) -> list[Token]:
 def remove(tx: Tx, token_id: str) -> bool:
     named = sa.cast(t.id, TEXT) == token_id
     return tx.run(sa.delete(agent_token).where(named).returning(t.id)).first() is not None
-
-
-def owner_named(tx: Tx, reference: str) -> str | None:
-    """The id of the user with this name or id."""
-    u = app_user.c
-    select = sa.select(u.id).where((u.name == reference) | (sa.cast(u.id, TEXT) == reference.lower()))
-    return tx.run(select.order_by(u.name != reference)).scalar()

@@ -1,6 +1,5 @@
 """The `user_routine` rows that an agent reaches by `workstreamKey`."""
 
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import sqlalchemy as sa
 from wakegate.store import routines
 from wakegate.store.database import Tx
 from wakegate.store.dialect import ID, insert
+from wakegate.store.listing import Scope
 from wakegate.store.routines import ROWS, Row
 from wakegate.store.tables import BOOLEAN, TEXT, app_user, user_routine
 
@@ -20,14 +20,6 @@ _WRITTEN = (
     *("next_run_at", "wake_at", "check_at"),
 )
 _FIXED = ("id", "name", "user_id", "routine_type", "target_type", "target_id")
-
-
-@dataclass(frozen=True, slots=True)
-class Holder:
-    """An agent, acting for one owner or for none."""
-
-    agent: str
-    owner_id: str | None
 
 
 class Workstream(NamedTuple):
@@ -44,39 +36,39 @@ def owner_columns(tx: Tx, owner_id: str) -> dict[str, Any] | None:
     return {f"owner_{name}": value for name, value in found.items() if name != "id"} if found else None
 
 
-def take_turn(tx: Tx, holder: Holder) -> None:
-    """Others who schedule for this holder wait until the transaction ends. SQLite has one writer anyway."""
+def take_turn(tx: Tx, scope: Scope) -> None:
+    """Others who schedule in this scope wait until the transaction ends. SQLite has one writer anyway."""
     if tx.postgres:
-        whose = sa.func.hashtext(f"wakegate agenda {holder.owner_id} {holder.agent.casefold()}")
+        whose = sa.func.hashtext(f"wakegate agenda {scope.owner_id} {scope.agent.casefold()}")
         tx.run(sa.select(sa.func.pg_advisory_xact_lock(whose)))
 
 
-def find(tx: Tx, holder: Holder, key: str) -> Workstream | None:
-    held, stored = _held_by(tx, holder)
+def find(tx: Tx, scope: Scope, key: str) -> Workstream | None:
+    held, stored = _within(tx, scope)
     if key.isascii():
         wanted = sa.func.lower(stored) == sa.func.lower(key)
     else:
         # SQLite folds the case of ASCII letters only, and so does PostgreSQL in the C locale.
         keys = tx.run(sa.select(r.id, stored).where(held))
         wanted = r.id.in_([each for each, spelt in keys if str(spelt).lower() == key.lower()])
-    return next(iter(_workstreams(tx, holder, held & wanted)), None)
+    return next(iter(_workstreams(tx, scope, held & wanted)), None)
 
 
-def open_ones(tx: Tx, holder: Holder) -> list[Workstream]:
-    return _workstreams(tx, holder, _held_by(tx, holder)[0] & (r.status != "Disabled"))
+def open_ones(tx: Tx, scope: Scope) -> list[Workstream]:
+    return _workstreams(tx, scope, _within(tx, scope)[0] & (r.status != "Disabled"))
 
 
-def keys(tx: Tx, holder: Holder, most: int) -> list[str]:
+def keys(tx: Tx, scope: Scope, most: int) -> list[str]:
     """Some of those that are not Disabled."""
-    held, stored = _held_by(tx, holder)
+    held, stored = _within(tx, scope)
     select = sa.select(stored).select_from(user_routine).where(held, r.status != "Disabled").limit(most)
     return list(map(str, tx.run(select).scalars()))
 
 
-def count_own(tx: Tx, holder: Holder, since: datetime) -> tuple[int, int]:
+def count_own(tx: Tx, scope: Scope, since: datetime) -> tuple[int, int]:
     """How many that the agent made are not Disabled, and how many it made since a time."""
     counts = sa.func.count().filter(r.status != "Disabled"), sa.func.count().filter(r.created_at > since)
-    still_open, recent = tx.run(sa.select(*counts).select_from(user_routine).where(_made_by(holder))).one()
+    still_open, recent = tx.run(sa.select(*counts).select_from(user_routine).where(_made_by(scope))).one()
     return still_open, recent
 
 
@@ -96,16 +88,16 @@ def save(tx: Tx, row: Row) -> None:
     routines.reconsider(tx, [row.id])
 
 
-def forget_finished(tx: Tx, holder: Holder, keep: int) -> None:
+def forget_finished(tx: Tx, scope: Scope, keep: int) -> None:
     """Delete all but the latest of the agent's own finished routines."""
-    finished = sa.select(r.id).where(_made_by(holder), _IS_FINISHED, r.live_run_id.is_(None))
+    finished = sa.select(r.id).where(_made_by(scope), _IS_FINISHED, r.live_run_id.is_(None))
     surplus = tx.run(finished.order_by(r.updated_at.desc()).offset(keep)).scalars().all()
     if unlocked := list(routines.lock(tx, surplus)):
         tx.run(sa.delete(user_routine).where(r.id.in_(unlocked), _IS_FINISHED))
 
 
-def _held_by(tx: Tx, holder: Holder) -> tuple[sa.ColumnElement[bool], sa.ColumnElement[Any]]:
-    """The holder's routines and their key, spelt as in the index user_routine_workstream."""
+def _within(tx: Tx, scope: Scope) -> tuple[sa.ColumnElement[bool], sa.ColumnElement[Any]]:
+    """The routines in a scope and their key, spelt as in the index user_routine_workstream."""
     if tx.postgres:
         key, owner = "(wake_configuration ->> 'workstreamKey')", "user_id::text"
     else:
@@ -113,20 +105,20 @@ def _held_by(tx: Tx, holder: Holder) -> tuple[sa.ColumnElement[bool], sa.ColumnE
         owner = "user_id"
     held = sa.and_(
         sa.text(f"target_type = 'Agent' AND {key} IS NOT NULL"),
-        sa.func.lower(r.target_id) == sa.func.lower(holder.agent),
-        sa.literal_column(f"coalesce({owner}, '')", TEXT) == (holder.owner_id or ""),
+        sa.func.lower(r.target_id) == sa.func.lower(scope.agent),
+        sa.literal_column(f"coalesce({owner}, '')", TEXT) == (scope.owner_id or ""),
     )
     return held, sa.literal_column(key, TEXT)
 
 
-def _made_by(holder: Holder) -> sa.ColumnElement[bool]:
-    owned = r.user_id == sa.literal(holder.owner_id, ID) if holder.owner_id else r.user_id.is_(None)
-    return owned & (holder.agent.casefold() == _SCHEDULED_BY)
+def _made_by(scope: Scope) -> sa.ColumnElement[bool]:
+    owned = r.user_id == sa.literal(scope.owner_id, ID) if scope.owner_id else r.user_id.is_(None)
+    return owned & (scope.agent.casefold() == _SCHEDULED_BY)
 
 
-def _workstreams(tx: Tx, holder: Holder, condition: sa.ColumnElement[bool]) -> list[Workstream]:
+def _workstreams(tx: Tx, scope: Scope, condition: sa.ColumnElement[bool]) -> list[Workstream]:
     found = tx.run(ROWS.add_columns(_SCHEDULED_BY, _IS_FINISHED).where(condition).order_by(r.created_at))
     return [
-        Workstream(Row._make(row), scheduled_by == holder.agent.casefold(), is_finished)
+        Workstream(Row._make(row), scheduled_by == scope.agent.casefold(), is_finished)
         for *row, scheduled_by, is_finished in found
     ]

@@ -113,9 +113,9 @@ async def _call_tool(context: ServerRequestContext[Any], params: CallToolRequest
 
 def _answer(request: Request, tool: _Tool, arguments: dict[str, Any]) -> dict[str, Any]:
     caller, query = request.auth, request.query_params
-    holder = caller.acting_for(query.get("agent"), query.get("owner"))
+    scope = caller.acting_for(query.get("agent"), query.get("owner"))
     try:
         given = tool.arguments.model_validate(arguments)
     except ValidationError as error:
         raise Invalid(causes(error)) from None
-    return tool.call(caller.parts.agenda, (holder.agent, holder.owner_id), given)
+    return tool.call(caller.parts.agenda, (scope.agent, scope.owner_id), given)

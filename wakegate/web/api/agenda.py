@@ -7,16 +7,16 @@ from fastapi import APIRouter, Response
 from pydantic import Field, JsonValue
 
 from wakegate.daemon import rights
+from wakegate.operations.results import Result
 from wakegate.routine.config import WakeConfiguration
 from wakegate.routine.wake_request import WakeRequest
 from wakegate.settings.targets import TargetSettings
 from wakegate.web.api.callers import ActingFor, Anyone, AsAgent, AsOwner, Segment
-from wakegate.web.api.shapes import Shape
 
 router = APIRouter(prefix="/v1", tags=["agents"])
 
 
-class Wake(Shape):
+class Wake(Result):
     """Parts of the configuration are as stored, so those of a held routine may be of any type."""
 
     workstream_key: JsonValue
@@ -45,16 +45,16 @@ class Scheduled(Wake):
     now: datetime
 
 
-class Wakes(Shape):
+class Wakes(Result):
     wakes: list[Wake]
 
 
-class Column(Shape):
+class Column(Result):
     name: str
     type: str
 
 
-class Entity(Shape):
+class Entity(Result):
     entity_name: str
     capture: bool = Field(description="Whether includeRecordChanges and ignoreActors can be used.")
     sql_dialect: str | None = None
@@ -63,38 +63,38 @@ class Entity(Shape):
     error: str | None = Field(None, description="Why it cannot be read just now.")
 
 
-class Entities(Shape):
+class Entities(Result):
     entities: list[Entity]
 
 
 @router.post("/wakes", response_model=Scheduled, responses={201: {"model": Scheduled}})
-def schedule_wake(caller: Anyone, holder: ActingFor, request: WakeRequest, response: Response) -> Any:
+def schedule_wake(caller: Anyone, scope: ActingFor, request: WakeRequest, response: Response) -> Any:
     """Make or update the routine with this workstreamKey. Keys that are left out stay as they are."""
-    answer = caller.parts.agenda.schedule_wake(holder.agent, holder.owner_id, request)
+    answer = caller.parts.agenda.schedule_wake(scope.agent, scope.owner_id, request)
     response.status_code = 201 if answer["created"] else 200
     return answer
 
 
 @router.get("/wakes", response_model=Wakes)
-def list_wakes(caller: Anyone, holder: ActingFor) -> Any:
+def list_wakes(caller: Anyone, scope: ActingFor) -> Any:
     """Those that are not Disabled."""
-    return {"wakes": caller.parts.agenda.list_wakes(holder.agent, holder.owner_id)}
+    return {"wakes": caller.parts.agenda.list_wakes(scope.agent, scope.owner_id)}
 
 
 @router.delete("/wakes/{workstream_key}", response_model=Wake)
-def cancel_wake(caller: Anyone, holder: ActingFor, workstream_key: Segment) -> Any:
+def cancel_wake(caller: Anyone, scope: ActingFor, workstream_key: Segment) -> Any:
     """Disable the routine, and keep its saved state."""
-    return caller.parts.agenda.cancel_wake(holder.agent, holder.owner_id, workstream_key)
+    return caller.parts.agenda.cancel_wake(scope.agent, scope.owner_id, workstream_key)
 
 
-@router.get("/entities", response_model=Entities, response_model_exclude_unset=True)
+@router.get("/entities", response_model=Entities)
 def describe_entities(caller: Anyone, agent: AsAgent = None, owner: AsOwner = None) -> Any:
     """The entities that the agent may watch, as its owner sees them. For api_token alone, all of them."""
     parts = caller.parts
-    if not caller.holder and agent is None and owner is None:
+    if not caller.scope and agent is None and owner is None:
         return {"entities": rights.describe_entities(parts, TargetSettings(), None)}
-    holder = caller.acting_for(agent, owner)
-    return {"entities": parts.agenda.describe_entities(holder.agent, holder.owner_id)}
+    scope = caller.acting_for(agent, owner)
+    return {"entities": parts.agenda.describe_entities(scope.agent, scope.owner_id)}
 
 
 @router.get("/schemas/wake-configuration")

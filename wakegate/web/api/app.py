@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from wakegate.routine.errors import Invalid, causes
-from wakegate.web.api import agenda, callbacks, problems
+from wakegate.web.api import agenda, callbacks, problems, routines, runs
 from wakegate.web.api.callers import PROBLEMS
 
 
@@ -29,7 +29,7 @@ def create_api() -> FastAPI:
         responses=PROBLEMS,
         generate_unique_id_function=lambda route: route.name,
     )
-    for module in (agenda, callbacks):
+    for module in (agenda, callbacks, routines, runs):
         api.include_router(module.router)
     for kind in (HTTPException, RequestValidationError):
         api.add_exception_handler(kind, _refuse)

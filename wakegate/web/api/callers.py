@@ -6,7 +6,7 @@ from urllib.parse import unquote
 from fastapi import Depends, HTTPException, Query, Request
 from pydantic import AfterValidator, BaseModel
 
-from wakegate.store.workstreams import Holder
+from wakegate.store.listing import Scope
 from wakegate.web.api.entrance import Caller
 
 
@@ -30,15 +30,13 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
 }
 
 
-def _without_nul(text: str) -> str:
-    if "\0" in text:
-        raise ValueError("it holds a NUL character")
-    return text
+ACTOR = "api"
+"""Who `routine_revision` says made an edit."""
 
-
-Text = Annotated[str, AfterValidator(_without_nul)]
-Segment = Annotated[str, AfterValidator(unquote), AfterValidator(_without_nul)]
+Segment = Annotated[str, AfterValidator(unquote)]
 """A part of the path, which reaches the routes still quoted."""
+Cursor = Annotated[str | None, Query(description="The `next` of the page before.")]
+Limit = Annotated[int, Query(ge=1, le=1000)]
 
 
 async def _anyone(request: Request) -> Caller:
@@ -50,7 +48,7 @@ Anyone = Annotated[Caller, Depends(_anyone)]
 
 
 async def _administrator(caller: Anyone) -> Caller:
-    if caller.holder or caller.run_id:
+    if caller.scope or caller.run_id:
         raise HTTPException(403, "this needs api_token; an agent changes its routines through /v1/wakes")
     return caller
 
@@ -61,14 +59,14 @@ async def _the_run(caller: Anyone) -> Caller:
     return caller
 
 
-AsAgent = Annotated[Text | None, Query(description="With api_token: the agent to act as.")]
-AsOwner = Annotated[Text | None, Query(description="With api_token: its owner's name or id.")]
+AsAgent = Annotated[str | None, Query(description="With api_token: the agent to act as.")]
+AsOwner = Annotated[str | None, Query(description="With api_token: its owner's name or id.")]
 
 
-def _holder(caller: Anyone, agent: AsAgent = None, owner: AsOwner = None) -> Holder:
+def _acting_for(caller: Anyone, agent: AsAgent = None, owner: AsOwner = None) -> Scope:
     return caller.acting_for(agent, owner)
 
 
 Administrator = Annotated[Caller, Depends(_administrator)]
 TheRun = Annotated[Caller, Depends(_the_run)]
-ActingFor = Annotated[Holder, Depends(_holder)]
+ActingFor = Annotated[Scope, Depends(_acting_for)]

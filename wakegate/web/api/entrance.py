@@ -15,7 +15,7 @@ from wakegate.daemon.parts import Parts
 from wakegate.daemon.service import Daemon
 from wakegate.operations import tokens
 from wakegate.routine.reply import MAX_REPLY_BYTES
-from wakegate.store.workstreams import Holder
+from wakegate.store import listing
 from wakegate.web.api import problems
 
 _OPEN_TO_A_RUN = re.compile(r"/v1/runs/([\w-]+)/(?:callback|callback/checkpoint|keys)", re.ASCII)
@@ -27,20 +27,20 @@ class Caller:
 
     parts: Parts
     """As of this request, so that the token and the rights come from the same settings."""
-    holder: Holder | None = None
+    scope: listing.Scope | None = None
     run_id: str | None = None
 
-    def acting_for(self, agent: str | None, owner: str | None) -> Holder:
+    def acting_for(self, agent: str | None, owner: str | None) -> listing.Scope:
         """An agent's token says for whom it acts. The administrator has to."""
-        if self.holder:
+        if self.scope:
             if agent is not None or owner is not None:
                 raise HTTPException(403, "this token is bound to its agent and owner: leave both out")
-            return self.holder
+            return self.scope
         if not agent:
             raise HTTPException(
                 422, "with api_token, add ?agent=NAME to the URL, and &owner=NAME for an owner"
             )
-        return tokens.holder_named(self.parts.settings, self.parts.store, agent, owner)
+        return tokens.scope_named(self.parts.settings, self.parts.store, agent, owner)
 
 
 class Entrance:
@@ -87,8 +87,8 @@ async def _caller(parts: Parts, request: Request) -> Caller:
     run = _OPEN_TO_A_RUN.fullmatch(request.scope["path"])
     if run and hmac.compare_digest(token, callbacks.token(settings, run[1]).encode()):
         return Caller(parts, run_id=run[1])
-    if holder := await run_in_threadpool(tokens.recognise, settings, parts.store, token):
-        return Caller(parts, holder)
+    if bound := await run_in_threadpool(tokens.recognise, settings, parts.store, token):
+        return Caller(parts, bound)
     raise HTTPException(401, "the token is wrong, revoked or for another run, or its owner is inactive")
 
 

@@ -1,0 +1,166 @@
+"""Routines. An agent's token reads and signals its own; all else takes api_token."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, HTTPException, Query
+from pydantic import Field, JsonValue, StrictBool
+
+from wakegate.operations import control, detail, editing, explaining, history, listing, pausing
+from wakegate.operations.definition import Definition
+from wakegate.operations.results import Named, Page
+from wakegate.routine.errors import Invalid
+from wakegate.routine.strict import Camel
+from wakegate.web.api.callers import ACTOR, Administrator, Anyone, Cursor, Limit, Segment
+
+router = APIRouter(prefix="/v1", tags=["routines"])
+
+SkipBacklog = Annotated[bool, Query(alias="skipBacklog", description="Drop what added up meanwhile.")]
+
+
+class Signal(Camel):
+    payload: JsonValue = Field(None, description="At most 64 KiB.")
+    dedupe_key: str | None = Field(None, description="A signal whose key the routine has had is dropped.")
+    urgent: StrictBool = Field(False, description="Wake without asking the gate.")
+
+
+class DryRun(Camel):
+    routine: str | None = Field(None, description="A routine's name or id.")
+    definition: Definition | None = Field(None, description="A new routine, or an edit of `routine`.")
+    models: StrictBool = Field(False, description="Ask tiers 2 and 3 too, which costs tokens.")
+
+
+class Many(Camel):
+    all: StrictBool = False
+    target: str | None = None
+    owner: str | None = Field(None, description="A user's name or id.")
+
+
+@router.get("/routines")
+def list_routines(
+    caller: Anyone,
+    search: Annotated[str | None, Query(description="In names, descriptions and targets.")] = None,
+    state: listing.State | None = None,
+    target: str | None = None,
+    owner: Annotated[str | None, Query(description="With api_token: a user's name or id.")] = None,
+    cursor: Cursor = None,
+    limit: Limit = 50,
+) -> listing.RoutineList:
+    """By name."""
+    if owner and caller.scope:
+        # The answer would tell which users there are.
+        raise HTTPException(403, "this token is bound to its owner: leave `owner` out")
+    return listing.list_routines(
+        caller.parts,
+        search=search,
+        state=state,
+        target=target,
+        owner=owner,
+        cursor=cursor,
+        limit=limit,
+        scope=caller.scope,
+    )
+
+
+@router.post("/routines", status_code=201)
+def create_routine(caller: Administrator, definition: Definition) -> editing.Saved:
+    """A definition that would be held is refused."""
+    return editing.save(caller.parts, definition, actor=ACTOR)
+
+
+@router.get("/routines/{routine}")
+def show_routine(caller: Anyone, routine: Segment) -> detail.RoutineDetail:
+    """By name or id. An agent's token gets no revisions."""
+    shown = detail.show(caller.parts, routine, scope=caller.scope)
+    return shown.model_copy(update={"revisions": []}) if caller.scope else shown
+
+
+@router.put("/routines/{routine}")
+def replace_routine(
+    caller: Administrator,
+    routine: Segment,
+    definition: Definition,
+    version: Annotated[str | None, Query(description="As it was read; 409 if it was edited since.")] = None,
+) -> editing.Saved:
+    """The status and the agent's saved state stay, unless the definition gives them."""
+    return editing.save(caller.parts, definition, actor=ACTOR, reference=routine, version=version)
+
+
+@router.delete("/routines/{routine}")
+def delete_routine(caller: Administrator, routine: Segment) -> Named:
+    """Its runs, checks and signals go with it."""
+    return editing.delete(caller.parts, routine, actor=ACTOR)
+
+
+@router.post("/routines/{routine}/signals", status_code=202)
+def send_signal(caller: Anyone, routine: Segment, signal: Signal) -> control.Signalled:
+    """Make the routine due, and hand the payload to its gate and its next wake."""
+    return control.signal(caller.parts, routine, **dict(signal), scope=caller.scope)
+
+
+@router.post("/routines/{routine}/wake", status_code=202)
+def wake_routine(caller: Administrator, routine: Segment) -> control.Asked:
+    """Wake it now, past the gate and the limits."""
+    return control.wake(caller.parts, routine)
+
+
+@router.get("/routines/{routine}/explain")
+def explain_routine(caller: Anyone, routine: Segment) -> explaining.Explanation:
+    """What a check would decide now. It changes nothing and asks no model."""
+    return explaining.explain(caller.parts, routine, scope=caller.scope)
+
+
+@router.post("/explain")
+def dry_run(caller: Administrator, asked: DryRun) -> explaining.Explanation:
+    """Explain with models, or explain a definition without saving it."""
+    parts, models = caller.parts, asked.models
+    if asked.definition:
+        return explaining.explain_draft(parts, asked.definition, reference=asked.routine, models=models)
+    if not asked.routine:
+        raise Invalid("give `routine`, `definition` or both")
+    return explaining.explain(parts, asked.routine, models=models)
+
+
+@router.get("/routines/{routine}/checks")
+def list_checks(
+    caller: Anyone, routine: Segment, cursor: Cursor = None, limit: Limit = 50
+) -> Page[history.CheckLine]:
+    """Newest first. Skips at tier 0 leave no record."""
+    return history.list_checks(caller.parts, routine, cursor=cursor, limit=limit, scope=caller.scope)
+
+
+@router.get("/routines/{routine}/revisions")
+def list_revisions(
+    caller: Administrator, routine: Segment, cursor: Cursor = None, limit: Limit = 50
+) -> Page[history.RevisionLine]:
+    """Who changed its definition, newest first."""
+    return history.list_revisions(caller.parts, routine, cursor=cursor, limit=limit)
+
+
+@router.post("/routines/{routine}/pause")
+def pause_routine(caller: Administrator, routine: Segment) -> pausing.Switched:
+    """Checks and pending attempts stop; changes and signals add up."""
+    return pausing.pause(caller.parts, routine, actor=ACTOR)
+
+
+@router.post("/routines/{routine}/resume")
+def resume_routine(caller: Administrator, routine: Segment, skip: SkipBacklog = False) -> pausing.Switched:
+    """From Paused or Disabled."""
+    return pausing.resume(caller.parts, routine, actor=ACTOR, skip_backlog=skip)
+
+
+@router.post("/pause")
+def pause_many(caller: Administrator, which: Many) -> pausing.Switched:
+    """All routines, or those of a target, of an owner, or of both."""
+    return pausing.pause(caller.parts, actor=ACTOR, **_chosen(which))
+
+
+@router.post("/resume")
+def resume_many(caller: Administrator, which: Many, skip: SkipBacklog = False) -> pausing.Switched:
+    """Those that are Disabled stay so."""
+    return pausing.resume(caller.parts, actor=ACTOR, skip_backlog=skip, **_chosen(which))
+
+
+def _chosen(which: Many) -> dict[str, Any]:
+    if which.all == bool(which.target or which.owner):
+        raise Invalid('say which routines: either "all": true, or "target", "owner" or both')
+    return {"everything": which.all, "target": which.target, "owner": which.owner}
