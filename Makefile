@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: help demo test lint format chaos soak constraints
+.PHONY: help demo test test-real-model lint format chaos soak constraints
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-14s %s\n", $$1, $$2}' Makefile
@@ -29,6 +29,15 @@ chaos: .venv/.dev ## put three replicas through 200 faults, then check every pro
 soak: .venv/.dev ## run under load for 20 minutes; fail if memory, connections or tables grow
 	$(BIN)/python -m tests.faults.soak $(ARGS)
 
+GGUF ?= $(HOME)/.cache/wakegate/smollm2-135m-instruct.gguf
+
+test-real-model: .venv/.dev $(GGUF) ## run tiers 2 and 3 and Prompt targets on llama.cpp's llama-server
+	WG_GGUF=$(GGUF) $(BIN)/pytest -rP tests/llm/real/served.py
+
+$(GGUF): | .venv/.dev
+	mkdir -p $(@D)
+	$(BIN)/uv run --no-project --isolated --with gguf,huggingface-hub,safetensors python tests/llm/real/convert.py $@
+
 constraints: .venv/.dev ## pin what pyproject.toml needs; ARGS=--upgrade moves to the newest versions
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-header --no-annotate \
 		--output-file constraints.txt pyproject.toml $(ARGS)
@@ -44,3 +53,12 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/.core
+
+.PHONY: bench
+bench: .venv/.dev build/peers/.installed ## measure each workload beside its peers; ARGS names some
+	$(BIN)/python -m benchmarks $(ARGS)
+
+build/peers/.installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv build/peers
+	build/peers/bin/python -m pip install --quiet --disable-pip-version-check --requirement $<
+	@touch $@

@@ -7,6 +7,7 @@ import time
 from datetime import UTC, datetime, timedelta
 
 from tests.daemon.conftest import TICKETS
+from tests.support.postgres import program
 from tests.support.sql import transaction
 from tests.support.waiting import eventually
 
@@ -118,9 +119,9 @@ def test_w7_a_locked_table_fails_its_own_routines_alone(pg_site):
     assert wake["deltas"]["t"]["addedCount"] == 1
 
 
-def test_an_agents_running_totals_agree_with_pgbench(pg_site, postgres):
+def test_an_agents_running_totals_agree_with_pgbench(pg_site):
     """The agent keeps the balance of each account that it is shown, and nothing else tells it of them."""
-    site, pgbench = pg_site, postgres.program("pgbench")
+    site, pgbench = pg_site, program("pgbench")
     subprocess.run([pgbench, "-i", "-q", site.url], check=True, capture_output=True)
     site.configure(entities={"Accounts": {"table": "pgbench_accounts"}}, max_gate_rows=10_000)
 

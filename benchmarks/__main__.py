@@ -1,0 +1,48 @@
+"""Run the workloads that are named, or the standard ones, and print each figure beside its target."""
+
+import argparse
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks import figures, overheads, reaction, sweeps
+from benchmarks.rig import Rig
+
+STANDARD = (
+    sweeps.gates,
+    sweeps.no_index,
+    sweeps.wakes,
+    reaction.reaction,
+    overheads.idle,
+    sweeps.scale,
+    overheads.writers,
+    overheads.start,
+)
+WORKLOADS = {each.__name__: each for each in STANDARD}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--peers", type=Path, default=Path("build/peers/bin/python"), help="a Python that has the peers"
+    )
+    parser.add_argument("--save", type=Path, help="write every sample to this JSON file")
+    given = parser.parse_args()
+    if unknown := set(given.workloads) - WORKLOADS.keys():
+        parser.error(f"no such workload: {', '.join(unknown)}")
+    measured = []
+    print(figures.HEADER)
+    for workload in [WORKLOADS[name] for name in given.workloads] or STANDARD:
+        with Rig(given.peers.absolute(), given.rounds) as rig:
+            for figure in workload(rig):
+                measured.append(figure)
+                print(figures.row(figure), flush=True)
+    if given.save:
+        given.save.write_text(json.dumps([asdict(each) for each in measured]))
+    missed = [each for each in measured if not each.is_met]
+    print(f"\n{len(missed)} of {sum(each.target is not None for each in measured)} targets missed")
+
+
+main()

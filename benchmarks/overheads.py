@@ -1,0 +1,96 @@
+"""What wakegate costs when it is idle, when it starts, and to those who write a captured table."""
+
+import os
+import re
+import subprocess
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from benchmarks.figures import Figure
+from benchmarks.rig import Data, watching
+from tests.support.postgres import program
+
+IDLE_SECONDS = 30
+
+
+def _cpu_seconds(process):
+    fields = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def _megabytes(process):
+    return int(re.search(r"VmRSS:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) / 1024
+
+
+def idle(rig):
+    data, shares = Data(owners=100_000), []
+    with rig.wakegate(data) as site:
+        site.add_many(data.owners, watching())
+        daemon = site.start()
+        site.taken_in()
+        site.sql("VACUUM ANALYZE")
+        site.add("ticker", cron_expression="*/10 * * * * *")
+        rig.sink.expect(["ticker"])
+        for _ in range(rig.rounds):
+            before = _cpu_seconds(daemon)
+            time.sleep(IDLE_SECONDS)
+            shares.append(100 * (_cpu_seconds(daemon) - before) / IDLE_SECONDS)
+        memory = _megabytes(daemon)
+    assert {name for _, name in rig.sink.take(rig.rounds * IDLE_SECONDS // 10 - 1)} == {"ticker"}
+    yield Figure("idle, CPU", "% of a core", shares, 1, at_most=True)
+    yield Figure("idle, memory, after taking in 100,000 routines", "MB", [memory], 200, at_most=True)
+
+
+def _seconds(site, *arguments):
+    started = time.monotonic()
+    site.command(*arguments)
+    return time.monotonic() - started
+
+
+def start(rig):
+    data, times = Data(), defaultdict(list)
+    for _ in range(rig.rounds):
+        for mode in ("watermark", "capture"):
+            with rig.wakegate(data, capture=mode == "capture") as site:
+                site.add_many(1000, watching())
+                times["--help"].append(_seconds(site, "--help"))
+                times["list"].append(_seconds(site, "list", "--limit", 1000))
+                site.add_many(data.owners - 1000, watching(), first=1000)
+                site.make_due()
+                site.sql("CHECKPOINT")
+                times[mode].append(_seconds(site, "run", "--once"))
+                assert not site.sql("SELECT 1 FROM user_routine WHERE last_outcome IS DISTINCT FROM 'skip'")
+    yield Figure("start, --help", "s", times["--help"], 0.3, at_most=True)
+    yield Figure("start, list of 1,000 routines", "s", times["list"], 1, at_most=True)
+    for mode in ("watermark", "capture"):
+        yield Figure(
+            f"start, first sweep of 10,000 unseen routines, {mode}", "s", times[mode], 10, at_most=True
+        )
+
+
+def _commits_a_second(site, data, clients):
+    script = site.folder / "update.sql"
+    script.write_text(
+        f"\\set id random(1, {data.rows})\nUPDATE tasks SET priority = priority + 1, updated_at = now() WHERE id = :id;"
+    )
+    command = [program("pgbench"), "-n", "-f", script, "-c", str(clients), "-T", "4", site.url]
+    return float(
+        re.search(
+            r"tps = ([\d.]+)", subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        )[1]
+    )
+
+
+def writers(rig):
+    data, rates = Data(), defaultdict(list)
+    with rig.wakegate(data) as plain, rig.wakegate(data, capture=True) as captured:
+        for site in (plain, captured):
+            _commits_a_second(site, data, 4)
+        for _ in range(rig.rounds):
+            for clients in (1, 4):
+                for site in (plain, captured):
+                    rates[clients, site].append(_commits_a_second(site, data, clients))
+    for clients in (1, 4):
+        ours, without = rates[clients, captured], rates[clients, plain]
+        yield Figure(f"writers, {clients} at a time", "commits/s", ours, 0.85, without, "no triggers")

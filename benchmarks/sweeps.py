@@ -1,0 +1,124 @@
+"""Many routines falling due at once: quiet, busy, without an index, at scale, and all waking."""
+
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager
+
+from benchmarks.figures import Figure, fastest
+from benchmarks.rig import Data, watching
+from tests.support.sql import sql
+
+MODES = ("watermark", "capture")
+CHANGES = {"quiet": 0, "busy": 100}
+
+
+@contextmanager
+def warmed(rig, data, mode, *, index=True):
+    """A running daemon with one routine an owner, each checked once already."""
+    with rig.wakegate(data, capture=mode == "capture") as site:
+        if not index:
+            site.sql("DROP INDEX tasks_owner")
+        site.add_many(data.owners, watching())
+        site.start()
+        site.taken_in()
+        site.sweep()
+        site.sql("VACUUM ANALYZE")
+        site.sql("CHECKPOINT")
+        yield site
+
+
+def checks_a_second(rig, site, data, changes):
+    owners = rig.change(site.url, data, changes)
+    rate = data.owners / site.sweep()
+    rig.sink.expect(owners)
+    return rate
+
+
+def peer_checks_a_second(rig, peer, url, data, changes, jobs):
+    sql(url, "UPDATE cursors SET seen = now()")
+    sql(url, "VACUUM ANALYZE cursors")
+    owners = rig.change(url, data, changes)
+    rate = rig.peer(peer, "gate", url, jobs)
+    rig.sink.expect([owner for owner in owners if owner < jobs])
+    return rate
+
+
+def _beside_peers(rig, label, targets, jobs, *, index):
+    data, ours, peers = Data(), defaultdict(list), defaultdict(lambda: defaultdict(list))
+    with ExitStack() as stack:
+        sites = {mode: stack.enter_context(warmed(rig, data, mode, index=index)) for mode in MODES}
+        url = stack.enter_context(rig.database(data))
+        if not index:
+            sql(url, "DROP INDEX tasks_owner")
+        for _ in range(rig.rounds):
+            for load, changes in CHANGES.items():
+                for mode, site in sites.items():
+                    ours[load, mode].append(checks_a_second(rig, site, data, changes))
+                for peer, count in jobs.items():
+                    peers[load][peer].append(peer_checks_a_second(rig, peer, url, data, changes, count))
+    for (load, mode), rates in ours.items():
+        yield Figure(f"{label}{load}, {mode}", "checks/s", rates, targets[load, mode], **fastest(peers[load]))
+    for load, by_peer in peers.items():
+        for peer, rates in by_peer.items():
+            if peer != fastest(by_peer)["baseline_name"]:
+                yield Figure(f"{label}{load}: {peer} instead", "checks/s", rates)
+
+
+def gates(rig):
+    targets = {
+        ("quiet", "watermark"): 8,
+        ("quiet", "capture"): 8,
+        ("busy", "watermark"): 3,
+        ("busy", "capture"): 6,
+    }
+    return _beside_peers(rig, "", targets, {"PgQueuer": 10_000, "APScheduler": 2000}, index=True)
+
+
+def no_index(rig):
+    return _beside_peers(
+        rig, "no index, ", defaultdict(lambda: 100), {"PgQueuer": 2000, "APScheduler": 500}, index=False
+    )
+
+
+def scale(rig):
+    small = Data()
+    cases = (
+        ("100,000 routines", Data(owners=100_000), "watermark"),
+        ("100,000 routines", Data(owners=100_000), "capture"),
+        ("10,000,000 rows", Data(rows=10_000_000), "capture"),
+    )
+    for label, large, mode in cases:
+        costs = defaultdict(list)
+        with warmed(rig, small, mode) as small_site, warmed(rig, large, mode) as large_site:
+            for _ in range(rig.rounds):
+                for load, changes in CHANGES.items():
+                    for data, site in ((small, small_site), (large, large_site)):
+                        costs[load, data].append(1e6 / checks_a_second(rig, site, data, changes))
+        for load in CHANGES:
+            name = f"scale, {label}, {load}, {mode}"
+            yield Figure(
+                name,
+                "µs a check",
+                costs[load, large],
+                1.5,
+                costs[load, small],
+                "the small case",
+                at_most=True,
+            )
+
+
+def wakes(rig):
+    count, ours, peers = 10_000, [], defaultdict(list)
+    with rig.wakegate(Data(1000, 10)) as site:
+        site.add_many(count, {})
+        site.start()
+        site.taken_in()
+        for _ in range(rig.rounds):
+            ours.append(count / site.sweep(until_delivered=True))
+            rig.sink.expect(range(count))
+            for peer, jobs in (("PgQueuer", 2000), ("APScheduler", 2000)):
+                peers[peer].append(rig.peer(peer, "cron", site.url, jobs))
+                rig.sink.expect(range(jobs))
+        assert site.sql("SELECT count(*) FROM user_routine_run WHERE status = 'Success'") == [
+            {"count": count * rig.rounds}
+        ]
+    yield Figure("wake", "wakes/s", ours, 2, **fastest(peers))
