@@ -7,9 +7,10 @@ import uvloop
 
 from tests.support.waiting import eventually
 from tests.targets.wakes import alive, routine, wake
+from wakegate.routine.reply import MAX_REPLY_BYTES
 from wakegate.settings.targets import CommandSettings
 from wakegate.targets.command import CommandTarget
-from wakegate.targets.protocol import MAX_REPLY_BYTES, Accepted, Failed, Replied
+from wakegate.targets.protocol import Accepted, Failed, Replied
 
 
 @pytest.fixture

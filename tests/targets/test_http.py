@@ -9,7 +9,8 @@ from standardwebhooks import Webhook
 
 from tests.support.waiting import free_port
 from tests.targets.wakes import routine, wake
-from wakegate.targets.protocol import MAX_REPLY_BYTES, Accepted, Failed, Replied
+from wakegate.routine.reply import MAX_REPLY_BYTES
+from wakegate.targets.protocol import Accepted, Failed, Replied
 
 SECRET = "whsec_" + base64.b64encode(b"a key of thirty-two bytes length").decode()
 

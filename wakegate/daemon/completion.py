@@ -11,6 +11,7 @@ from wakegate.daemon import metrics
 from wakegate.daemon.admission import channels_of, parse
 from wakegate.daemon.basis import Basis, schedule_digest
 from wakegate.daemon.replies import merge
+from wakegate.llm import metrics as model_metrics
 from wakegate.routine.errors import Invalid
 from wakegate.routine.pace import Pace
 from wakegate.routine.reply import Reply
@@ -59,6 +60,7 @@ class Ended:
     disable: bool = False
     nudge_at: datetime | None = None
     result_changed: bool = False
+    usage: ModelCall | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +98,8 @@ def _stands(ending: Ending, run: Run) -> bool:
 
 
 def _write(tx: Tx, settings: Settings, endings: list[Ending], rows: dict[str, Row]) -> list[Ended]:
-    model_calls.record(tx, [call for each in endings if (call := _reported_usage(each))])
+    reported = {each.run.id: call for each in endings if (call := _reported_usage(each))}
+    model_calls.record(tx, reported.values())
     spent = model_calls.spent_by_runs(tx, [each.run.id for each in endings])
     bases = {each.run.id: Basis.model_validate_json(each.run.basis) for each in endings}
     ended = [_end(tx, settings, each, rows[each.run.routine_id], bases[each.run.id]) for each in endings]
@@ -119,7 +122,7 @@ def _write(tx: Tx, settings: Settings, endings: list[Ending], rows: dict[str, Ro
     for target, values in edits.items():
         with acting_as(tx, f"agent:{target}"):
             routines.edit(tx, ("wake_configuration", "status"), values)
-    return ended
+    return [replace(each, usage=reported[each.run.id]) if each.run.id in reported else each for each in ended]
 
 
 def _reported_usage(ending: Ending) -> ModelCall | None:
@@ -253,6 +256,8 @@ def report(notifier: Notifier, ended: Sequence[Ended]) -> None:
             log.warning("attempt_failed", cause=settled.error_message, **about)
         if not settled.completed_at:
             continue
+        if each.usage:
+            model_metrics.count(each.usage)
         metrics.WAKES.labels(each.run.target_type, settled.status).inc()
         write = log.warning if settled.error_message else log.info
         write("run_ended", status=settled.status, cause=settled.error_message, **about)

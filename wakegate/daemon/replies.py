@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from wakegate.daemon import rights
 from wakegate.daemon.admission import parse
 from wakegate.daemon.basis import Basis, digests
 from wakegate.daemon.parts import Parts
@@ -67,33 +68,23 @@ def _refused(parts: Parts, routine: Routine, wanted: dict[str, Any]) -> dict[str
     return refused
 
 
-def check_watches(own: TargetSettings, config: WakeConfiguration) -> None:
-    allowed = {name.casefold() for name in own.may_watch or ()}
-    for watch in config.watched_entities:
-        if own.may_watch is not None and watch.entity_name.casefold() not in allowed:
-            raise Invalid(
-                f'"{watch.entity_name}" is not among the entities in may_watch: {list(own.may_watch)}'
-            )
-
-
 def _fault(parts: Parts, own: TargetSettings, routine: Routine, changes: dict[str, Any]) -> str | None:
+    config = routine.config
+    given = {field.alias: getattr(config, name) for name, field in type(config).model_fields.items()}
     try:
-        config = routine.config
-        given = {
-            field.alias: getattr(config, name) for name, field in type(config).model_fields.items()
-        } | changes
-        draft = replace(routine, config=WakeConfiguration.model_validate(given))
+        draft = replace(routine, config=WakeConfiguration.model_validate(given | changes))
+        rights.check_gate(own, config.wake_gate, draft.config.wake_gate)
         parts.ladder.verify(draft)
         if "watchedEntities" in changes:
-            check_watches(own, draft.config)
-            parts.tracker.screen(draft)
+            rights.screen_watches(parts, own, draft)
     except ValidationError as error:
         return causes(error)
     except Invalid as error:
         return str(error)
-    except SourceError:
-        # The watch is screened again before it is used. Dropping it now would lose what the agent asked for.
-        return None
+    except SourceError as error:
+        # The filter is screened again before it is used, so it may stand: but that screen knows no may_watch.
+        filters = (watch.extra_filter.casefold() for watch in draft.config.watched_entities)
+        return str(error) if own.may_watch is not None and any("select" in each for each in filters) else None
     return None
 
 

@@ -12,6 +12,9 @@ def envelope(wake_id: str, cause: Cause, verdict: Verdict, context: Context) -> 
     return {
         "wakeId": wake_id,
         "decidedAt": iso(context.now),
+        "lastWokenAt": context.last_woken_at and iso(context.last_woken_at),
+        "lastRunAt": context.last_run_at and iso(context.last_run_at),
+        "lastCheckedAt": context.last_checked_at and iso(context.last_checked_at),
         "routine": {"id": routine.id, "name": routine.name},
         "user": user,
         "trigger": cause,

@@ -8,8 +8,6 @@ from wakegate.routine.routine import Routine
 if TYPE_CHECKING:
     from wakegate.routine.wake_request import WakeRequest
 
-MAX_REPLY_BYTES = 1024 * 1024
-
 
 @dataclass(frozen=True, slots=True)
 class Wake:

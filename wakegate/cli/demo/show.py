@@ -76,7 +76,7 @@ async def _demo(folder: Path, serve: bool) -> None:
         )
         await _play(queue, rows, with_model=bool(models))
         if serve:
-            await _stay_open(queue, settings)
+            await _stay_open(queue, settings, given["api_token"])
 
 
 async def _play(queue: sqlite3.Connection, rows: sqlite3.Connection, *, with_model: bool) -> None:
@@ -123,8 +123,13 @@ async def _reply(rows: sqlite3.Connection) -> str:
     return str(reply)
 
 
-async def _stay_open(queue: sqlite3.Connection, settings: Settings) -> None:
-    console.print(f"\nThe console is open at {settings.base_url}\nCtrl-C ends the demo.")
+async def _stay_open(queue: sqlite3.Connection, settings: Settings, token: str) -> None:
+    from wakegate.web.console.sessions import sign_in_link
+
+    console.print(
+        f"\nThe console is open. This link signs you in for the next five minutes:\n{sign_in_link(settings)}"
+    )
+    console.print(f"After that, the token is {token}\nCtrl-C ends the demo.")
     for event in tickets.ordinary_day():
         await asyncio.sleep(1)
         if event:
