@@ -10,6 +10,7 @@ from wakegate.routine.config import WakeConfiguration
 from wakegate.routine.routine import Routine
 from wakegate.settings.root import Settings
 from wakegate.store import subscriptions
+from wakegate.watch.capture.install import install
 from wakegate.watch.tracker import Tracker
 
 TICKETS = """CREATE TABLE tickets (id integer PRIMARY KEY, owner_id integer,
@@ -47,6 +48,7 @@ class Bench:
             entities={name: common | entity for name, entity in entities.items()},
             **settings or {},
         )
+        install(Settings(**dict(self.settings) | {"sources": {"app": {"url": self.url}}}))
         self.tracker = Tracker(self.settings, self.store)
         return self
 

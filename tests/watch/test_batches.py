@@ -10,7 +10,7 @@ from tests.support.sql import sql
 from tests.watch.bench import QUIET
 from wakegate.store import subscriptions
 from wakegate.watch.tracker import Tracker
-from wakegate.watch.watermark import members
+from wakegate.watch.watermark import members, scanner
 
 SHAPES = [
     "owner_id = {n}",
@@ -22,7 +22,8 @@ SHAPES = [
 ]
 
 
-def test_many_filters_at_once_agree_with_running_each_by_itself(bench):
+def test_many_filters_at_once_agree_with_running_each_by_itself(bench, monkeypatch):
+    monkeypatch.setattr(scanner, "CROWD", 50)
     chance = random.Random(7)
     filters = [shape.format(n=n) for shape in SHAPES for n in range(10)]
     routines = [bench.draft(extraFilter=each) for each in filters]

@@ -1,5 +1,7 @@
 """A source that is locked, gone, down or slow gives an error on its own routines, and loses nothing."""
 
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +13,7 @@ from tests.watch.bench import QUIET
 from wakegate.routine.errors import Invalid
 from wakegate.watch import matching
 from wakegate.watch.errors import SourceError
+from wakegate.watch.sources import postgres as postgres_source
 from wakegate.watch.watermark import scanner
 
 
@@ -55,6 +58,21 @@ def test_w7_a_source_that_is_down_is_an_error_without_its_password(sqlite_store_
         assert "hunter2" not in str(raised.value)
         server.start()
         assert bench.changed(routine) == ([], [1])
+
+
+@pytest.mark.parametrize("mode", ["watermark"])
+def test_a_connection_that_stops_answering_is_given_up(pg, monkeypatch):
+    monkeypatch.setattr(postgres_source, "ANSWER_SECONDS", 1)
+    routine = pg.with_tickets().watch()
+    pg.sql("DELETE FROM tickets WHERE id = 1")
+    [backend] = pg.sql(
+        "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND query = 'ROLLBACK'"
+    )
+    os.kill(backend["pid"], signal.SIGSTOP)
+    try:
+        assert pg.changed(routine) == ([], [1])
+    finally:
+        os.kill(backend["pid"], signal.SIGCONT)
 
 
 def test_a_missing_sqlite_file_is_an_error_and_is_not_created(sqlite_store_url, open_bench, tmp_path):

@@ -44,6 +44,15 @@ def test_another_routines_scan_nudges_too_but_a_paused_routine_only_once(bench):
     assert nudged(bench, eager, paused) == {eager.id: 2, paused.id: 1}
 
 
+def test_a_failing_poll_asks_once_for_the_check_that_shows_the_error(bench):
+    routine = bench.watch(trigger=ON_CHANGE)
+    bench.sql("ALTER TABLE tickets RENAME TO away")
+    assert bench.tracker.poll("Tickets") and not bench.tracker.poll("Tickets")
+    assert nudged(bench, routine) == {routine.id: 1}
+    bench.sql("ALTER TABLE away RENAME TO tickets", "DELETE FROM tickets WHERE id = 1")
+    assert bench.tracker.poll("Tickets")
+
+
 def test_existing_rows_nudge_a_routine_with_on_change(bench):
     routine = bench.watch(trigger=ON_CHANGE, includeExisting=True)
     assert nudged(bench, routine) == {routine.id: 1}

@@ -1,5 +1,7 @@
 """Tables of every shape, and the places they are read from."""
 
+import time
+
 import pytest
 
 from tests.support.pgbouncer import PgBouncer
@@ -82,16 +84,22 @@ def test_composite_and_text_keys_under_names_that_need_quotes(bench):
     def q(statement):
         return statement.replace('"', "`") if bench.kind == "mariadb" else statement
 
+    columns = '"Order" varchar(30), "line no." int, n int'
     table, odd = '"Order %s: Lines"', "it''s é\n :a %"
-    bench.sql(
-        q(
-            f'CREATE TABLE {table} ("Order" varchar(30), "line no." int, n int, PRIMARY KEY ("line no.", "Order"))'
-        )
-    )
+    bench.sql(q(f'CREATE TABLE {table} ({columns}, PRIMARY KEY ("line no.", "Order"))'))
     bench.sql(q(f"INSERT INTO {table} VALUES ('{odd}', 1, 0), ('b', 1, 0)"))
     routine = bench.declare(Tickets={"table": "order %s: lines"}).watch()
     bench.sql(q(f"UPDATE {table} SET n = 1"), q(f"DELETE FROM {table} WHERE \"Order\" = 'b'"))
     assert bench.changed(routine) == ([[1, "it's é\n :a %"]], [[1, "b"]])
+
+
+def test_an_updated_at_may_count_from_1970(empty):
+    now = int(time.time())
+    empty.sql("CREATE TABLE events (id int PRIMARY KEY, stamp bigint)")
+    stamps = (now - 600, now + 600, (now - 600) * 1000, (now + 600) * 1000)
+    empty.sql("INSERT INTO events VALUES " + ", ".join(map(str, enumerate(stamps))))
+    routine = empty.declare(Tickets={"table": "events", "updated_at": "stamp"}).watch()
+    assert empty.changed(routine) == ([1, 3], [])
 
 
 def test_a_changed_key_is_a_removal_and_an_addition(bench):

@@ -140,7 +140,7 @@ class _Round:
                 e.routine_id for e in given if e.state == "closing" and e.checked_version < e.position.last
             }
             unread |= {each.routine_id for each in filled}
-            _nudge(
+            nudge(
                 tx, {e.routine_id for e in opened if e.on_change and e.id in won and e.routine_id in unread}
             )
         return {each.routine_id for each in opened if each.id in rows}
@@ -172,11 +172,11 @@ def _write(tx: Tx, outcomes: Sequence[Outcome]) -> set[int]:
     changes.append(tx, ((e.watch.id, e.watch.version + 1, change) for e in changed for change in e.changes))
     ids = {each.watch.id for each in changed}
     if ids:
-        _nudge(tx, subscriptions.to_nudge(tx, ids))
+        nudge(tx, subscriptions.to_nudge(tx, ids))
     return ids
 
 
-def _nudge(tx: Tx, routine_ids: Collection[str]) -> None:
+def nudge(tx: Tx, routine_ids: Collection[str]) -> None:
     if routine_ids:
         nudges.ask(tx, routine_ids, "change")
         announce(tx)

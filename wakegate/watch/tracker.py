@@ -12,12 +12,14 @@ from wakegate.settings.root import Settings, named
 from wakegate.store import subscriptions, watch_pruning
 from wakegate.store.database import Store
 from wakegate.watch import intake
+from wakegate.watch.capture.scanner import Capture
 from wakegate.watch.catalog import Catalog
 from wakegate.watch.entity import Entity
 from wakegate.watch.examination import examine
 from wakegate.watch.look import Failure
 from wakegate.watch.looks import Looks
 from wakegate.watch.plan import plan
+from wakegate.watch.polling import Poller
 from wakegate.watch.preview import preview
 from wakegate.watch.reading import Reading, read
 from wakegate.watch.scanner import Scanner
@@ -34,8 +36,10 @@ class Tracker:
         self._settings, self._store = settings, store
         self._catalog = Catalog(settings, store.url.render_as_string(hide_password=False))
         watermark = Watermark(store)
-        self._scanners: dict[str, Scanner] = {"watermark": watermark, "capture": watermark}
+        self._capture = Capture(watermark)
+        self._scanners: dict[str, Scanner] = {"watermark": watermark, "capture": self._capture}
         self._scanning = Scanning(store, Looks(self._catalog), self._scanners)
+        self._poller = Poller(self._scanning)
         self._prune_at = 0.0
 
     def close(self) -> None:
@@ -79,11 +83,13 @@ class Tracker:
 
     def scan(self, routine_ids: Collection[str]) -> Scan:
         """Bring these routines' watches up to date, with a look that begins after the call did."""
-        return self._scanning.run(partial(subscriptions.standings, routine_ids=routine_ids))
+        scan = self._scanning.run(partial(subscriptions.standings, routine_ids=routine_ids))
+        self._poller.note(routine_ids, scan)
+        return scan
 
     def poll(self, entity_name: str) -> bool:
-        """Scan an entity's watches that have `onChange`. A failure is left for checks to show."""
-        return bool(self._scanning.run(partial(subscriptions.polled, entity=entity_name)).changed)
+        """Scan an entity's watches that have `onChange`. True if it asked for any check."""
+        return self._poller.poll(entity_name)
 
     def read(self, routines: Sequence[Routine]) -> dict[str, Reading]:
         """The net changes that scans have found since each routine's last verdict."""
@@ -111,7 +117,7 @@ class Tracker:
 
     def describe(self, entity_name: str, owner: Owner | None = None) -> Entity:
         """An entity as this owner's routines see it: its `name`, `columns` and `key`."""
-        with self._catalog.open(entity_name, owner and owner.db_role) as (_, entity):
+        with self._catalog.open(entity_name, owner.db_role if owner else None) as (_, entity):
             return entity
 
     def examine(self) -> list[Finding]:

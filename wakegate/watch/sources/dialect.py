@@ -11,6 +11,8 @@ from wakegate.watch.sources.table import ALIAS, Column, Table
 
 LOCK_SECONDS = 2
 QUERY_SECONDS = 30
+ANSWER_SECONDS = 10
+"""How long a server may be silent beyond the limit that it was given, before it counts as out of reach."""
 
 Rows = Callable[[str], list[Any]]
 
@@ -93,7 +95,11 @@ class Dialect(ABC):
         return value
 
     def later_than(self, column: Column, moment: datetime) -> str:
-        return f"{self.column(column)} > '{moment:%Y-%m-%d %H:%M:%S.%f}'"
+        value, seconds = self.column(column), moment.timestamp()
+        if column.kind == "integer":
+            # Seconds or milliseconds since 1970, which their sizes tell apart.
+            return f"{value} > CASE WHEN {value} < 1e11 THEN {seconds} ELSE {seconds * 1000} END"
+        return f"{value} > '{moment:%Y-%m-%d %H:%M:%S.%f}'"
 
     def lookup(self, table: Table, column: Column, pairs: Sequence[tuple[int, str]]) -> str:
         """A query for the distinct numbers `n` and literals `v`, which compare as the column's values do."""

@@ -6,7 +6,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from wakegate.routine.errors import Invalid
-from wakegate.watch.sources.dialect import LOCK_SECONDS, Dialect, Rows
+from wakegate.watch.sources.dialect import ANSWER_SECONDS, LOCK_SECONDS, Dialect, Rows
 from wakegate.watch.sources.table import ALIAS, Column, Table
 from wakegate.watch.values import MAX_TEXT, nested
 
@@ -21,11 +21,11 @@ class Mysql(Dialect):
     name = "mysql"
 
     def engine(self, url: sa.URL) -> sa.Engine:
-        options = {"connect_timeout": 5, "read_timeout": 600, "charset": "utf8mb4", "init_command": _SESSION}
+        options = {"connect_timeout": 5, "read_timeout": ANSWER_SECONDS, "init_command": _SESSION}
         try:
             return sa.create_engine(
                 url.set(drivername="mysql+pymysql"),
-                connect_args=options,
+                connect_args=options | {"charset": "utf8mb4"},
                 isolation_level="REPEATABLE READ",
                 max_overflow=27,
                 pool_timeout=5,
@@ -40,6 +40,7 @@ class Mysql(Dialect):
             connection.query(f"SELECT 1 FROM {self.table(table)} LIMIT 0")
 
     def limit(self, connection: Any, seconds: float) -> float | None:
+        connection._read_timeout = seconds + ANSWER_SECONDS  # PyMySQL has no public way to change it.
         if "MariaDB" in connection.get_server_info():
             connection.query(f"SET max_statement_time = {seconds}")
         else:

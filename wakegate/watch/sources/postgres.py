@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from wakegate.routine.errors import Invalid
 from wakegate.store.database import connect_options
-from wakegate.watch.sources.dialect import LOCK_SECONDS, QUERY_SECONDS, Dialect, Rows
+from wakegate.watch.sources.dialect import ANSWER_SECONDS, LOCK_SECONDS, QUERY_SECONDS, Dialect, Rows
 from wakegate.watch.sources.table import ALIAS, Column, Table
 from wakegate.watch.values import MAX_TEXT, nested
 
@@ -45,6 +45,21 @@ FROM pg_class c WHERE c.oid = to_regclass({})
 """
 
 
+class _Connection(psycopg.Connection[Any]):
+    """Keepalives do not notice a server that is suspended, or a proxy that passes nothing on."""
+
+    patience: float | None = ANSWER_SECONDS
+
+    def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
+        if timeout is not None or self.patience is None:
+            return super().wait(gen, interval, timeout)
+        try:
+            return super().wait(gen, interval, self.patience)
+        except psycopg.errors._WaitTimeout:
+            self.pgconn.finish()
+            raise psycopg.OperationalError(f"the source gave no answer for {self.patience:.0f} s") from None
+
+
 class Postgres(Dialect):
     name = "postgres"
     enforces_roles = True
@@ -52,7 +67,7 @@ class Postgres(Dialect):
     initial_limit = QUERY_SECONDS
 
     def engine(self, url: sa.URL) -> sa.Engine:
-        return sa.create_engine(
+        engine = sa.create_engine(
             url,
             connect_args=connect_options(url) | {"autocommit": True},
             pool_size=4,
@@ -62,7 +77,24 @@ class Postgres(Dialect):
             pool_pre_ping=True,
         )
 
+        @sa.event.listens_for(engine, "do_connect")
+        def connect(_: Any, __: Any, args: Any, named: Any) -> _Connection:
+            return _Connection.connect(*args, **named)
+
+        # Installing triggers and listening take as long as they take. The pool's ping does not.
+        @sa.event.listens_for(engine, "checkout")
+        def lend(connection: _Connection, *_: Any) -> None:
+            connection.patience = None
+
+        @sa.event.listens_for(engine, "checkin")
+        def take_back(connection: _Connection | None, _: Any) -> None:
+            if connection:
+                connection.patience = ANSWER_SECONDS
+
+        return engine
+
     def begin(self, connection: Any, role: str | None, table: Table | None) -> None:
+        connection.patience = QUERY_SECONDS + ANSWER_SECONDS
         if role == "none":
             raise Invalid('db_role: PostgreSQL reads "none" as no role at all; name a real one')
         # Planning reads the setting where a policy does, so it must be a uuid from the start.
@@ -92,6 +124,7 @@ class Postgres(Dialect):
 
     def limit(self, connection: Any, seconds: float) -> float | None:
         connection.execute(f"SET LOCAL statement_timeout = {int(seconds * 1000)}")
+        connection.patience = seconds + ANSWER_SECONDS
         return seconds
 
     def recover(self, connection: Any, error: Exception) -> bool:

@@ -4,6 +4,7 @@ import marshal
 import sqlite3
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from hashlib import blake2b
 from pathlib import Path
@@ -87,11 +88,9 @@ class Sqlite(Dialect):
         return f"iif(length({sql}) > {MAX_TEXT}, substr({sql}, 1, {MAX_TEXT + 1}), {sql})"
 
     def later_than(self, column: Column, moment: datetime) -> str:
-        value, seconds = self.column(column), moment.timestamp()
-        # A number is a Julian day, or seconds or milliseconds since 1970, which their sizes tell apart.
-        return f"""CASE WHEN typeof({value}) = 'text' OR {value} < 1e7
-            THEN julianday({value}) > julianday('{moment:%Y-%m-%d %H:%M:%S.%f}')
-            ELSE {value} > iif({value} < 1e11, {seconds}, {seconds * 1000}) END"""
+        value, since_1970 = self.column(column), super().later_than(replace(column, kind="integer"), moment)
+        as_days = f"julianday({value}) > julianday('{moment:%Y-%m-%d %H:%M:%S.%f}')"
+        return f"iif(typeof({value}) = 'text' OR {value} < 1e7, {as_days}, {since_1970})"
 
 
 def _hash(*values: Any) -> int:

@@ -14,7 +14,6 @@ Region = tuple[str, tuple[str, ...]]
 """Rows that hold all of a watch's: those with a column among some literals, or else the whole table."""
 
 WHOLE_TABLE: Region = ("", ())
-_FEW_VALUES = 2000
 
 
 class Measure(NamedTuple):
@@ -23,17 +22,21 @@ class Measure(NamedTuple):
     max_updated_at: Any = None
 
 
-def probe(look: Look, regions: Collection[Region]) -> dict[Region, str]:
+def probe(look: Look, regions: Collection[Region], whole: str | None) -> dict[Region, str]:
     """The tokens of regions, where enough watches share one pass over the table to make it worth while."""
     by_column = defaultdict(list)
     for region in regions:
         by_column[region[0]].append(region)
     tokens: dict[Region, str] = {}
     for column, alike in by_column.items():
-        if len(alike) >= MANY:
+        if len(alike) < MANY:
+            continue
+        if column:
             # Without a token a watch is measured by its own filter, which is slower but as exact.
             with suppress(QueryError):
-                tokens |= _by_value(look, column, set(alike)) if column else _whole(look)
+                tokens |= _by_value(look, column, set(alike))
+        elif token := whole or whole_table(look):
+            tokens[WHOLE_TABLE] = token
     return tokens
 
 
@@ -43,17 +46,18 @@ def _totals(look: Look) -> str:
     return f"count(*) AS c, sum({version}) AS s FROM {entity.sql} {ALIAS}"
 
 
-def _whole(look: Look) -> dict[Region, str]:
-    [(count, total)] = look.snapshot.rows(f"SELECT {_totals(look)}")
-    return {WHOLE_TABLE: f"{count}:{total}"}
+def whole_table(look: Look) -> str | None:
+    with suppress(QueryError):
+        [(count, total)] = look.snapshot.rows(f"SELECT {_totals(look)}")
+        return f"{count}:{total}"
+    return None
 
 
 def _by_value(look: Look, name: str, regions: set[Region]) -> dict[Region, str]:
     entity, dialect, column = look.entity, look.entity.dialect, look.entity.column(name)
     literals = list({literal for _, each in regions for literal in each})
     value = dialect.column(column)
-    is_few = len(literals) < _FEW_VALUES
-    where = f"WHERE {value} IN ({', '.join(literals)})" if is_few else ""
+    where = f"WHERE {value} IN ({', '.join(literals)})"
     rows = look.snapshot.rows(
         f"SELECT l.n, g.c, g.s FROM ({dialect.lookup(entity.table, column, list(enumerate(literals)))}) l "
         f"JOIN (SELECT {value} AS v, {_totals(look)} {where} GROUP BY {value}) g ON g.v = l.v"

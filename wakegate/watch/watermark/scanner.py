@@ -15,9 +15,11 @@ from wakegate.watch.look import Look
 from wakegate.watch.matching import MANY, Match, attempt, batches, matches, rows_sql, time_for
 from wakegate.watch.scanner import Outcome
 from wakegate.watch.watermark.members import Reader, bits_for
-from wakegate.watch.watermark.probe import WHOLE_TABLE, Measure, Region, measure, probe
+from wakegate.watch.watermark.probe import WHOLE_TABLE, Measure, Region, measure, probe, whole_table
 
 MAX_ROWS = 5_000_000
+CROWD = 1000
+"""From this many watches on, one pass over the whole table costs less than finding the rows of each."""
 _BASELINE_ROWS, _COMPARED_ROWS, _MEASURED_ROWS = 200_000, 25_000, 1_000_000
 
 
@@ -37,18 +39,36 @@ class State(NamedTuple):
         return cls(shape, region and (region[0], tuple(region[1])), *rest)
 
 
+class _Proof(NamedTuple):
+    """The states that are right for as long as the whole table has this token. It is only a short cut."""
+
+    shape: str
+    token: str | None
+    states: dict[int, int]
+    """The hash of each watch's state."""
+
+
 class Watermark:
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._proofs: dict[str, _Proof] = {}
 
     def scan(self, look: Look, watches: Sequence[Watch]) -> Iterator[Outcome]:
-        return _Scan(self._store, look).run(watches)
+        entity = look.entity
+        is_worth_it = len(watches) >= CROWD and entity.table.has_row_versions and not entity.role
+        proof = _Proof(entity.fingerprint, whole_table(look) if is_worth_it else None, {})
+        if proof.token:
+            known = self._proofs.get(entity.name)
+            proof = self._proofs[entity.name] = known if known and known[:2] == proof[:2] else proof
+        unproved = [watch for watch in watches if proof.states.get(watch.id) != hash(watch.state)]
+        return _Scan(self._store, look, proof).run(unproved)
 
 
 @dataclass(frozen=True)
 class _Scan:
     store: Store
     look: Look
+    proof: _Proof
     states: dict[int, State] = field(default_factory=dict)
     tokens: dict[Region, str] = field(default_factory=dict)
     measures: dict[Match, Measure] = field(default_factory=dict)
@@ -86,8 +106,13 @@ class _Scan:
         regions = [each[1] for each in known] + [
             region for each in screened if (region := self._region(each))
         ]
-        self.tokens.update(probe(self.look, regions))
-        moved = (watch for watch, region, token in known if not token or self.tokens.get(region) != token)
+        self.tokens.update(probe(self.look, regions, self.proof.token))
+        moved = []
+        for watch, region, token in known:
+            if token and self.tokens.get(region) == token:
+                self.proof.states[watch.id] = hash(watch.state)
+            else:
+                moved.append(watch)
         return screened + matches(self.look, moved)
 
     def _region(self, match: Match) -> Region | None:
@@ -147,10 +172,11 @@ class _Scan:
         return State(self.look.entity.fingerprint, region, *tokens, self._bits(match), names)
 
     def _outcome(self, match: Match) -> Outcome:
-        now = self.measures[match]
-        return Outcome(
-            match.watch, to_json(tuple(self._state(match))).decode(), now.total, now.max_updated_at
-        )
+        now, state = self.measures[match], self._state(match)
+        text = to_json(tuple(state)).decode()
+        if state.region:
+            self.proof.states[match.watch.id] = hash(text)
+        return Outcome(match.watch, text, now.total, now.max_updated_at)
 
 
 def _too_many(look: Look) -> Invalid:
