@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 from wakegate.settings.models import ModelSettings
 
 if TYPE_CHECKING:
-    from genai_prices.types import AbstractUsage
+    from genai_prices import Usage
+    from pydantic_ai.usage import RequestUsage
 
 
-def cost_of(model: ModelSettings, usage: "AbstractUsage") -> float | None:
+def cost_of(model: ModelSettings, usage: "Usage | RequestUsage") -> float | None:
     from genai_prices import calc_price
 
     if price := model.price:

@@ -122,10 +122,8 @@ class _Metering(NodeTransformer):
             node.iter = through("counted", node.iter)
         elif isinstance(node, nodes.Output):
             node.nodes = [through("weighed", each) for each in node.nodes]
-        elif isinstance(node, nodes.Concat | nodes.List | nodes.Dict) or (
-            isinstance(node, nodes.Tuple) and node.ctx == "load"
-        ):
-            return through("weighed", node)
+        elif isinstance(node, nodes.Concat | nodes.List | nodes.Dict | nodes.Tuple):
+            return through("weighed", node) if getattr(node, "ctx", "load") == "load" else node
         return node
 
 

@@ -97,13 +97,13 @@ class Script:
             raise Invalid(f'prompt "{self.prompt.name}": template: {error}') from None
 
 
-def load(tx: Tx, reference: str) -> Script:
-    """By name or id. Raises Invalid for a missing or malformed row, or a cycle."""
+def load(tx: Tx, reference: str | Prompt) -> Script:
+    """By name or id, or from an unsaved prompt. Raises Invalid for a missing or bad row, or a cycle."""
     count = 0
 
-    def descend(reference: str, above: tuple[str, ...]) -> Script:
+    def descend(reference: str | Prompt, above: tuple[str, ...]) -> Script:
         nonlocal count
-        prompt = prompts.find(tx, reference)
+        prompt = reference if isinstance(reference, Prompt) else prompts.find(tx, reference)
         path = (*above, prompt.name)
         if prompt.name in above:
             raise Invalid(f'prompt "{path[0]}": its children form a cycle: {" > ".join(path)}')

@@ -104,7 +104,7 @@ def _bindings(tree: nodes.Template) -> Iterator[tuple[set[str], set[str]]]:
         for target, value in zip(block.targets, block.values, strict=True):
             yield _names(target, "store", "param"), _names(value, "load")
     for macro in tree.find_all((nodes.Macro, nodes.CallBlock)):
-        yield {each.name for each in macro.args} | {"varargs", "kwargs"}, _names(tree, "load")
+        yield _names(macro, "param") | {"varargs", "kwargs"}, _names(tree, "load")
 
 
 def _mark_outputs(tree: nodes.Template) -> None:
