@@ -38,6 +38,20 @@ def test_a_threshold_between_0_and_1_is_a_fraction(given, threshold):
     assert config.wake_gate.tier2_decision.threshold == threshold
 
 
+def test_memberjunctions_defaults_hold():
+    options = [{"key": "Wake"}, {"key": "skip"}]
+    decision = {"question": "?", "type": "Choice", "options": options}
+    for given, waking in (({}, ("Wake",)), ({"wakeOnChoices": ["SKIP"]}, ("skip",))):
+        assert (
+            read({"wakeGate": {"tier2Decision": decision | given}}).wake_gate.tier2_decision.waking_keys
+            == waking
+        )
+    config = read(
+        {"watchedEntities": [{"entityName": "T", "alias": " "}], "wakeGate": {"forceWakeAfterMinutes": 0}}
+    )
+    assert (config.aliases, bool(config.wake_gate.force_wake_after_minutes)) == (("T",), False)
+
+
 CHOICE = {"question": "?", "type": "Choice", "options": [{"key": "act"}, {"key": "wait"}]}
 
 
@@ -50,7 +64,7 @@ CHOICE = {"question": "?", "type": "Choice", "options": [{"key": "act"}, {"key":
         ({"watchedEntities": [{"entityName": "T", "extraFilter": "x" * 4001}]}, "4000"),
         ({"watchedEntities": [{"entityName": "T", "filter": "a", "extraFilter": "b"}]}, "give only one"),
         ({"wakeGate": {"tier2Decision": CHOICE}}, "would never wake"),
-        ({"wakeGate": {"tier2Decision": CHOICE | {"wakeOnChoices": ["Act"]}}}, 'did you mean "act"'),
+        ({"wakeGate": {"tier2Decision": CHOICE | {"wakeOnChoices": ["acts"]}}}, 'did you mean "act"'),
         ({"trigger": {"onChange": True}}, "needs watchedEntities"),
         ({"trigger": {"activeHours": {"days": ["Funday"]}}}, "is no day"),
         ({"trigger": {"activeHours": {"from": "9am"}}}, "no time of day"),

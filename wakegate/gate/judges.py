@@ -58,7 +58,7 @@ class DecisionJudge:
         else:
             answer = await client.chat(link, bill, self._request(page), self._read)
         if isinstance(answer, str):
-            wake = answer in self._decision.wake_on_choices
+            wake = answer in self._decision.waking_keys
             return Ruling(wake, f'choice "{answer}" is {"" if wake else "not "}in wakeOnChoices')
         threshold = self._decision.threshold
         wake = answer >= threshold

@@ -38,7 +38,7 @@ class Watch(Camel):
         for older, current in (("filter", "extraFilter"), ("trackChangesOnly", "includeRecordChanges")):
             if older in given:
                 given = _rename(given, older, current, given[older])
-        return given
+        return given | {"alias": None} if not str(given.get("alias", "absent")).strip() else given
 
     @property
     def key(self) -> str:
@@ -55,8 +55,14 @@ class Decision(Camel):
     type: Literal["Likelihood", "Choice"] = "Likelihood"
     wake_if_at_least: float = Field(70, ge=0, le=100, description="Between 0 and 1 it is a fraction.")
     options: tuple[Option, ...] = ()
-    wake_on_choices: tuple[Name, ...] = ()
+    wake_on_choices: tuple[Name, ...] = Field((), description="Default: the options wake, yes and true.")
     additional_instructions: str = ""
+
+    @property
+    def waking_keys(self) -> tuple[str, ...]:
+        """The options that wake, as `options` spells them."""
+        wanted = {choice.casefold() for choice in self.wake_on_choices or ("wake", "yes", "true")}
+        return tuple(option.key for option in self.options if option.key.casefold() in wanted)
 
     @property
     def threshold(self) -> float:
@@ -71,20 +77,20 @@ class Decision(Camel):
             if self.wake_on_choices:
                 raise ValueError('wakeOnChoices needs "type": "Choice"')
             return self
-        if len(keys) < 2 or len(set(keys)) < len(keys):
+        if len(keys) < 2 or len(folded := set(map(str.casefold, keys))) < len(keys):
             raise ValueError("a Choice needs two or more options with distinct keys")
-        if not self.wake_on_choices:
-            raise ValueError("a Choice needs wakeOnChoices, or it would never wake")
         for choice in self.wake_on_choices:
-            if choice not in keys:
+            if choice.casefold() not in folded:
                 raise ValueError(f'wakeOnChoices: no option is named "{choice}"{did_you_mean(choice, keys)}')
+        if not self.waking_keys:
+            raise ValueError("a Choice needs wakeOnChoices, or it would never wake")
         return self
 
 
 class Gate(Camel):
     skip_if_unchanged: bool = Field(False, description="Tier 0: skip without a change or a signal.")
     force_wake_after_minutes: float | None = Field(
-        None, gt=0, le=MAX_MINUTES, description="The longest silence, from the last wake or from creation."
+        None, ge=0, le=MAX_MINUTES, description="The longest silence, from the last wake. 0 is no limit."
     )
     always_wake_if: str = Field("", description="An expression that wakes at once.")
     tier1_expression: str = Field("", description="Tier 1: false skips.")
