@@ -136,6 +136,13 @@ def list_runs(
     return Page[RunLine].cut(lines, limit, lambda run: f"{(run.created_at - _EPOCH) // _TICK}_{run.id}")
 
 
+def runs_of(parts: Parts, checks: list[CheckLine]) -> dict[str, RunLine]:
+    """By id, the runs that these checks started and that are still kept."""
+    with parts.store.read() as tx:
+        found = history.runs_among(tx, [check.run_id for check in checks if check.run_id])
+    return {run["id"]: RunLine.model_validate(run) for run in found}
+
+
 def show_run(parts: Parts, run_id: str, *, scope: Scope | None = None) -> RunDetail:
     with parts.store.read() as tx:
         run = run_in(tx, run_id, scope)

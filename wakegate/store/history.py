@@ -63,6 +63,10 @@ def runs(
     return _records(tx, select.order_by(run.created_at.desc(), run.id.desc()).limit(limit))
 
 
+def runs_among(tx: Tx, ids: list[str]) -> list[Record]:
+    return _records(tx, _RUN_LINES.where(run.id.in_(ids)))
+
+
 def runs_named(tx: Tx, reference: str, scope: Scope | None) -> list[Record]:
     """Up to two runs, with envelope and basis, whose id is this or begins with these 8 or more digits."""
     start, matches = reference.strip().lower(), has_id(tx, run.id, reference)

@@ -8,6 +8,7 @@ from wakegate.routine.errors import Invalid, NotFound
 from wakegate.targets.extras import require
 from wakegate.web import health
 from wakegate.web.api.entrance import Entrance
+from wakegate.web.console.door import mount_console
 from wakegate.web.deferred import Deferred
 
 
@@ -15,6 +16,7 @@ def create_app(daemon: Daemon) -> FastAPI:
     # FastAPI's own documentation pages load their scripts from other hosts.
     app = FastAPI(title="wakegate", docs_url=None, redoc_url=None, openapi_url=None)
     app.include_router(health.routes(daemon))
+    mount_console(app, daemon)
     app.add_middleware(Entrance, daemon=daemon, guarded={"v1": Deferred(_api), "mcp": Deferred(_mcp)})
     return app
 

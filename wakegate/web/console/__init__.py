@@ -1,0 +1,1 @@
+"""The web console: pages rendered on the server, over the same operations as the commands."""

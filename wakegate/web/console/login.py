@@ -1,0 +1,68 @@
+"""Signing in and out."""
+
+import re
+
+import structlog
+from fastapi import APIRouter, Response
+
+from wakegate.web.console import sessions
+from wakegate.web.console.visit import Anyone, SignedIn, Visit
+
+log = structlog.get_logger()
+router = APIRouter()
+
+# No dot, colon or leading slash before the query, so it cannot lead out of the console.
+_OWN_PAGE = re.compile(r"[a-z][\w/%-]*(\?[\w%+=&.~*-]*)?|\?[\w=&]*", re.ASCII)
+
+
+@router.get("/login")
+async def login_page(visit: Anyone, key: str = "", then: str = "") -> Response:
+    if key and sessions.is_good_link(visit.parts.settings, key):
+        return _admit(visit, then)
+    if visit.form_key:
+        return visit.go(_own_page(then))
+    problem = key and "That link has expired. Sign in with the token."
+    return visit.page("login", 401 if key else 200, then=then, problem=problem)
+
+
+@router.post("/login")
+async def login(visit: Anyone) -> Response:
+    then = visit.form.get("then", "")
+    if sessions.is_the_token(visit.parts.settings, visit.form.get("token", "")):
+        return _admit(visit, then)
+    log.warning("sign_in_refused", client=visit.request.client and visit.request.client.host)
+    return visit.page("login", 401, then=then, problem="That is not the api_token of this wakegate.")
+
+
+@router.post("/logout")
+async def logout(visit: SignedIn) -> Response:
+    return _with_cookie(visit, visit.go("login", done="logout"), "", 0)
+
+
+def _admit(visit: Visit, then: str) -> Response:
+    session = sessions.new_session(visit.parts.settings)
+    return _with_cookie(visit, visit.go(_own_page(then)), session, sessions.SESSION_SECONDS)
+
+
+def _own_page(then: str) -> str:
+    return then if _OWN_PAGE.fullmatch(then) and "%2e" not in then.partition("?")[0].lower() else ""
+
+
+def _with_cookie(visit: Visit, response: Response, value: str, seconds: int) -> Response:
+    request = visit.request
+    schemes = (
+        request.url.scheme,
+        request.headers.get("x-forwarded-proto", ""),
+        visit.parts.settings.base_url,
+    )
+    # With no path, the browser takes the folder of this page: the console's, wherever a proxy put it.
+    response.set_cookie(
+        sessions.COOKIE,
+        value,
+        max_age=seconds,
+        path=None,
+        secure=any(each.lower().startswith("https") for each in schemes),
+        httponly=True,
+        samesite="lax",
+    )
+    return response

@@ -1,0 +1,121 @@
+"""One request to the console: who may make it, its form, and the ways to answer it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from typing import Annotated, Any
+from urllib.parse import parse_qsl, urlencode
+
+from fastapi import Depends, Request
+from fastapi.responses import HTMLResponse, RedirectResponse
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from starlette.exceptions import HTTPException
+
+from wakegate.daemon.parts import Parts
+from wakegate.web.console import sessions, wording
+
+ACTOR = "console"
+MAX_FORM_BYTES = 4 * 1024 * 1024
+"""Room for two JSON objects of 256 KiB, indented and percent-encoded."""
+MAX_SIGN_IN_BYTES = 16 * 1024
+_MAX_FIELDS = 50
+
+HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src 'self'; script-src 'self'; "
+    "connect-src 'self'; form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+_templates = Environment(
+    loader=PackageLoader("wakegate.web.console"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    auto_reload=False,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.filters.update(wording.FILTERS)
+
+
+@dataclass(frozen=True, slots=True)
+class Visit:
+    request: Request
+    parts: Parts
+    form_key: str | None
+    """None before signing in."""
+    form: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def path(self) -> str:
+        """Below the console's root, as the browser wrote it."""
+        return str(self.request.scope["raw_path"].decode("latin-1").removeprefix("/console/"))
+
+    def url(self, path: str = "", **query: Any) -> str:
+        """Relative, so that the console works under whatever path a proxy gives it."""
+        given = urlencode({name: value for name, value in query.items() if value})
+        return ("../" * self.path.count("/") or "./") + path + (given and f"?{given}")
+
+    def page(self, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
+        shared = {"url": self.url, "path": self.path, "form_key": self.form_key, "now": datetime.now(UTC)}
+        shared["done"] = self.request.query_params.get("done")
+        text = _templates.get_template(f"{template}.html").render(shared | values)
+        # JSON from outside can hold half of a surrogate pair.
+        return HTMLResponse(text.encode(errors="replace"), status, HEADERS)
+
+    def go(self, path: str = "", **query: Any) -> RedirectResponse:
+        return RedirectResponse(self.url(path, **query), 303, HEADERS)
+
+
+def visit_of(request: Request) -> Visit:
+    parts: Parts = request.app.state.daemon.parts
+    cookie = parts.settings.api_token and request.cookies.get(sessions.COOKIE)
+    return Visit(request, parts, sessions.form_key(parts.settings, cookie) if cookie else None)
+
+
+async def _served(request: Request) -> Visit:
+    visit = visit_of(request)
+    # Asked each time, since a reload can add the token or take it away.
+    if not visit.parts.settings.api_token:
+        raise HTTPException(404, "The console is served only when the settings have an api_token.")
+    if request.method == "POST" and request.headers.get("sec-fetch-site") in ("cross-site", "same-site"):
+        raise HTTPException(403, "This form came from another site, so nothing was changed.")
+    if "%00" in visit.path or "%00" in request.url.query:
+        raise HTTPException(400, "An address cannot hold a NUL character.")
+    return visit
+
+
+async def _anyone(visit: Annotated[Visit, Depends(_served)]) -> Visit:
+    return await _with_form(visit, MAX_SIGN_IN_BYTES)
+
+
+async def _signed_in(visit: Annotated[Visit, Depends(_served)]) -> Visit:
+    if not visit.form_key:
+        raise HTTPException(401)
+    visit, key = await _with_form(visit, MAX_FORM_BYTES), visit.form_key
+    if visit.request.method == "POST" and not sessions.is_same(visit.form.get("form_key", ""), key):
+        raise HTTPException(403, "This form is not from your present session, so nothing was changed.")
+    return visit
+
+
+async def _with_form(visit: Visit, most: int) -> Visit:
+    if visit.request.method != "POST":
+        return visit
+    body = bytearray()
+    async for chunk in visit.request.stream():
+        body += chunk
+        if len(body) > most:
+            raise HTTPException(413, f"The form is larger than the limit of {most // 1024:,} KiB.")
+    try:
+        fields = parse_qsl(body.decode(), keep_blank_values=True, errors="strict", max_num_fields=_MAX_FIELDS)
+    except ValueError:
+        raise HTTPException(400, f"A form is UTF-8, with at most {_MAX_FIELDS} fields.") from None
+    if any("\0" in value for _, value in fields):
+        raise HTTPException(400, "A form cannot hold a NUL character.")
+    # Browsers send every line end as CR LF.
+    return replace(visit, form={name: value.replace("\r\n", "\n") for name, value in fields})
+
+
+Anyone = Annotated[Visit, Depends(_anyone)]
+SignedIn = Annotated[Visit, Depends(_signed_in)]
