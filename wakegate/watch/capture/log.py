@@ -1,0 +1,128 @@
+"""An entity's change log as one snapshot sees it, and a reader's place in it."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from functools import cached_property, lru_cache
+from typing import Any, Literal
+
+from wakegate.watch.entity import Entity
+from wakegate.watch.errors import SourceError
+from wakegate.watch.sources.source import Snapshot
+from wakegate.watch.sources.table import Column
+
+READ_SECONDS = 600
+
+Continuity = Literal["whole", "doubtful", "lost"]
+"""Whether the log holds all that happened since a position. If doubtful, rows may have come or gone in bulk."""
+
+
+@dataclass(frozen=True, eq=False)
+class Position:
+    """What a reader has seen. Entries are stamped with their transaction, as commits come in any order."""
+
+    horizon: int
+    """Every stamp below it is seen, except the open ones."""
+    open: tuple[int, ...]
+    witness: str
+    """An entry older than all that are unseen. If it is gone, the log was pruned or rewound under us."""
+    triggers: str
+    """It differs once the triggers have been off or made anew."""
+    layout: str
+    """It differs after whatever can change rows without firing a trigger."""
+    shape: str
+    taken_at: int
+
+    def has_seen(self, stamp: int) -> bool:
+        return stamp < self.horizon and stamp not in self.open
+
+    def is_after(self, other: "Position") -> bool:
+        return self.horizon > other.horizon or any(map(self.has_seen, other.open))
+
+    @property
+    def oldest_unseen(self) -> int:
+        return min(self.open, default=self.horizon)
+
+    @cached_property
+    def text(self) -> str:
+        return json.dumps(astuple(self), separators=(",", ":"))
+
+
+@lru_cache(maxsize=4096)
+def position_of(text: str) -> Position:
+    horizon, still_open, *rest = json.loads(text)
+    return Position(horizon, tuple(still_open), *rest)
+
+
+@dataclass(slots=True, eq=False)
+class Version:
+    """A row as a write found it (sign -1) or left it (sign 1)."""
+
+    key: str
+    write: int
+    """The two versions of an update share it."""
+    stamp: int
+    sign: int
+    actor: str | None
+    values: dict[str, Any]
+    """Without the columns that the table lacked at the time."""
+    image: str
+    """Equal for versions with the same values."""
+    place: int = 0
+    unlogged: frozenset[str] = frozenset()
+    """Columns that the write may have changed unseen."""
+
+
+class Log(ABC):
+    """Making one checks the triggers, and raises SourceError unless they are all in force."""
+
+    now: Position
+    exact: Mapping[str, Literal["integer", "text", "uuid"]]
+    """The columns whose logged values Python compares as the database does."""
+    unlogged: frozenset[str] = frozenset()
+    bypasses_policies = False
+    """The log shows rows that the reader's row-level security hides."""
+    notes: Sequence[str] = ()
+    """What `wakegate migrate` would improve."""
+    table: str
+    """The log's own, as SQL."""
+
+    def __init__(self, snapshot: Snapshot, entity: Entity) -> None:
+        self.snapshot, self.entity = snapshot, entity
+
+    @abstractmethod
+    def continuity(self, positions: Collection[Position]) -> dict[Position, Continuity]: ...
+
+    @abstractmethod
+    def versions(self, positions: Collection[Position]) -> Iterator[Version]:
+        """All that any of the positions has not seen: by key, then as written. Other statements may run."""
+
+    @abstractmethod
+    def relation(self, versions: Sequence[Version], columns: Collection[Column]) -> str:
+        """A query for these versions, typed and collated as the table is, and numbered from 1 in `NUMBER`."""
+
+    def arrivals(self, since: Position) -> tuple[str | None, bool]:
+        """A condition for the rows in partitions that came since, and whether any partition went."""
+        return None, False
+
+    @abstractmethod
+    def backlog(self) -> tuple[int, float]:
+        """About how many entries there are, and how many seconds old the oldest but one is."""
+
+    @abstractmethod
+    def pruning(self, positions: Collection[Position], grace: float, longest: float) -> str:
+        """A statement that deletes a batch of the oldest entries.
+
+        It takes those that are `grace` seconds old and that every position has seen, and any that are
+        `longest` seconds old. It leaves each position's witness unless it takes an entry unseen by it.
+        """
+
+
+def not_in_force(cause: str) -> SourceError:
+    return SourceError(f"capture is not in force: {cause}; run `wakegate migrate`")
+
+
+def logged_columns(entity: Entity) -> tuple[Column, ...]:
+    wanted = {*entity.key, *entity.columns, entity.shown_updated_at}
+    return tuple(column for column in entity.table.columns if column in wanted)

@@ -1,0 +1,121 @@
+"""What a process remembers of each watch: how to tell its rows, and how far it is known to be quiet."""
+
+import sys
+import threading
+import uuid
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+
+from wakegate.store.watches import Watch
+from wakegate.watch.capture.log import Log, Position, Version, not_in_force
+from wakegate.watch.entity import Entity
+from wakegate.watch.look import Look
+from wakegate.watch.matching import Match, matches
+from wakegate.watch.screen.filter import Filter
+
+EVERY_ROW = Filter().sql
+
+
+@dataclass(slots=True, eq=False)
+class Plan:
+    watch_id: int
+    reads_members: bool
+    """Logged values cannot settle it: it has a role, or its filter reads the clock or another table."""
+    column: str | None
+    values: Collection[Hashable]
+    condition: str
+    """A row is in the watch if `column` has one of `values`, and this holds too."""
+    reads: frozenset[str]
+    watched: frozenset[str] | None
+    """None for all columns, those that were since renamed among them."""
+    ignored: frozenset[str]
+    wants_diffs: bool
+    quiet: tuple[str | None, Position | None] = (None, None)
+    """From this saved state up to this position, nothing changed. It spares the store a write."""
+
+    def admits(self, version: Version) -> bool:
+        return self.column is None or _routed(version, self.column) in self.values
+
+
+@dataclass(eq=False)
+class Plans:
+    """Those of one entity as one role sees it, indexed so that a row finds its watches in one step."""
+
+    entity: Entity
+    exact: Mapping[str, str]
+    by_spec: dict[str, Plan] = field(default_factory=dict)
+    unanchored: list[Plan] = field(default_factory=list)
+    _index: dict[str, dict[Hashable, list[Plan]]] = field(default_factory=dict)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def learn(self, look: Look, log: Log, watches: Iterable[Watch]) -> None:
+        """Plan the watches that are new to this process. Those that cannot be planned go to `look.fail`."""
+        for match in matches(look, [each for each in watches if each.spec_text not in self.by_spec]):
+            plan = self._plan(match)
+            if not plan.reads_members and (missing := sorted(plan.reads & log.unlogged)):
+                look.fail([match.watch], not_in_force(f'the triggers do not log the column "{missing[0]}"'))
+                continue
+            with self._lock:
+                if match.watch.spec_text not in self.by_spec:
+                    self._file(plan)
+                    self.by_spec[match.watch.spec_text] = plan
+
+    def anchored_on(self, versions: Sequence[Version]) -> Iterator[Plan]:
+        for column, by_value in tuple(self._index.items()):
+            for value in {_routed(each, column) for each in versions}:
+                yield from by_value.get(value, ())
+
+    def _file(self, plan: Plan) -> None:
+        if plan.column is None:
+            self.unanchored.append(plan)
+            return
+        by_value = self._index.setdefault(plan.column, {})
+        for value in plan.values:
+            by_value.setdefault(value, []).append(plan)
+
+    def _plan(self, match: Match) -> Plan:
+        spec, screened = match.watch.spec, match.filter
+        is_whole = not spec.columns and not self.entity.settings.columns
+        plan = Plan(
+            match.watch.id,
+            bool(self.entity.role) or not screened.is_stable,
+            None,
+            (),
+            screened.sql,
+            _shared(screened.columns),
+            None if is_whole else _shared(frozenset(each.name for each in match.columns)),
+            _shared(frozenset(each.casefold() for each in spec.ignore_actors)),
+            spec.diffs,
+        )
+        best = screened.anchor
+        for anchor in (best, *screened.anchors) if best and not plan.reads_members else ():
+            with suppress(KeyError, ValueError):
+                values = tuple({_value(self.exact[anchor.column], each) for each in anchor.literals})
+                plan.column, plan.values, plan.condition = anchor.column, values, sys.intern(anchor.rest)
+                break
+        return plan
+
+
+@cache
+def _shared(names: frozenset[str]) -> frozenset[str]:
+    """One copy for the thousands of watches that have the same."""
+    return names
+
+
+def _value(kind: str, literal: str) -> Hashable:
+    """A literal as the log holds an equal value. Raises ValueError where only the database can tell."""
+    if kind == "integer":
+        if len(literal) > 18:
+            raise ValueError(literal)
+        return int(literal)
+    if not literal.startswith("'"):
+        raise ValueError(literal)
+    text = literal[1:-1].replace("''", "'")
+    return str(uuid.UUID(text)) if kind == "uuid" else text
+
+
+def _routed(version: Version, column: str) -> Hashable:
+    value = version.values.get(column)
+    return value if isinstance(value, int | str) else None

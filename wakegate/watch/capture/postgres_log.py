@@ -1,0 +1,213 @@
+"""Reading PostgreSQL's change log, by transaction snapshot."""
+
+import json
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+from wakegate.watch.capture.log import (
+    READ_SECONDS,
+    Continuity,
+    Log,
+    Position,
+    Version,
+    logged_columns,
+    not_in_force,
+)
+from wakegate.watch.capture.naming import literal, quoted, slug
+from wakegate.watch.capture.postgres_triggers import TREE, Names
+from wakegate.watch.entity import Entity, digest
+from wakegate.watch.errors import QueryError, SourceError
+from wakegate.watch.matching import NUMBER
+from wakegate.watch.sources.source import Snapshot
+from wakegate.watch.sources.table import ALIAS, Column
+from wakegate.watch.spool import Spool
+from wakegate.watch.values import from_json
+
+_PRUNED_AT_ONCE = 50_000
+_WITNESS = "txid || ' ' || extract(epoch FROM written_at)"
+
+# It runs in every scan, and subqueries are planned several times faster than joins.
+_STATE = """WITH {tree}
+SELECT pg_current_snapshot()::text, extract(epoch FROM now())::bigint, pg_is_in_recovery(),
+    row_security_active({table}), '{log}'::regclass::oid,
+    (SELECT ARRAY[md5(prosrc), xmin::text, (SELECT description FROM pg_description WHERE objoid = p.oid
+        AND classoid = p.tableoid)] FROM pg_proc p WHERE oid = '{log}_write'::regproc),
+    (SELECT tgenabled FROM pg_trigger WHERE tgrelid = {table}::regclass AND tgname = '{on_truncate}'),
+    coalesce(
+        (SELECT {witness} FROM {log} WHERE txid < pg_snapshot_xmin(pg_current_snapshot())
+            ORDER BY txid DESC LIMIT 1),
+        (SELECT {witness} FROM {log} ORDER BY txid LIMIT 1), ''),
+    (SELECT json_agg(ARRAY[oid::text, joined,
+        (SELECT concat(relfilenode, CASE WHEN relpersistence = 'u' THEN pg_postmaster_start_time() END)
+            FROM pg_class c WHERE c.oid = tree.oid AND relkind <> 'f'),
+        (SELECT xmin::text FROM pg_trigger WHERE tgrelid = tree.oid AND tgname = '{on_write}'
+            AND tgenabled = 'A' AND tgfoid = '{log}_write'::regproc)]) FROM tree),
+    (SELECT json_agg(ARRAY[attname::text, xmin::text, nullif(attcollation, 0)::regcollation::text,
+        (SELECT collisdeterministic::text FROM pg_collation WHERE oid = attcollation),
+        (SELECT typtype::text FROM pg_type WHERE oid = atttypid)] ORDER BY attnum)
+        FROM pg_attribute WHERE attrelid = {table}::regclass AND attnum > 0)
+"""
+
+
+class _Part(NamedTuple):
+    """The table, or one of its partitions. `joined` and `trigger` are the transactions that last set them."""
+
+    oid: str
+    joined: str | None
+    file: str | None
+    trigger: str | None
+
+
+class _Attribute(NamedTuple):
+    name: str
+    altered: str
+    collation: str | None
+    is_deterministic: str | None
+    type_kind: str | None
+
+
+class PostgresLog(Log):
+    def __init__(self, snapshot: Snapshot, entity: Entity) -> None:
+        super().__init__(snapshot, entity)
+        names, table = Names.of(slug(entity.name)), literal(entity.sql)
+        self.table = names.log
+        query = _STATE.format(tree=TREE.format(table=table), table=table, witness=_WITNESS, **names._asdict())
+        try:
+            with self._as_reader():
+                [state] = snapshot.rows(query)
+        except QueryError as error:
+            if "permission denied" in str(error):
+                raise SourceError(f"{error}; grant wakegate SELECT and DELETE on {self.table}") from None
+            raise not_in_force(str(error)) from None
+        seen, clock, self._is_replica, self.bypasses_policies, log, function, on_truncate, witness = state[:8]
+        root, *self._partitions = parts = [_Part(*each) for each in state[8]]
+        self._attributes = [_Attribute(*each) for each in state[9]]
+        if on_truncate != "A" or not all(part.trigger and part.file for part in parts):
+            raise not_in_force("a trigger is missing, disabled, or not set to fire always")
+        self._check_function(function[0], function[2])
+        self.exact = {column.name: kind for column in entity.columns if (kind := self._compared_as(column))}
+        self._files = digest(repr(sorted(part.file or "" for part in parts)), 4)
+        toggled = sorted(p.oid + str(p.trigger) for p in parts if p.trigger not in (p.joined, root.trigger))
+        _, horizon, still_open = seen.split(":")
+        self.now = Position(
+            int(horizon),
+            tuple(int(each) for each in still_open.split(",") if each),
+            witness,
+            digest(repr((log, root.oid, root.trigger, toggled, [each.name for each in entity.key])), 6),
+            digest(repr((self._files, sorted(parts), self._altered(len(self._attributes)), function[1])), 6),
+            f"{len(parts)} {self._files} {len(self._attributes)} {self._altered(len(self._attributes))}",
+            clock,
+        )
+
+    def continuity(self, positions: Collection[Position]) -> dict[Position, Continuity]:
+        standing = self._standing({each.witness for each in positions if each.triggers == self.now.triggers})
+        return {each: self._continuity(each, standing) for each in positions}
+
+    def _continuity(self, since: Position, standing: Collection[str]) -> Continuity:
+        is_ahead = since.is_after(self.now)
+        if is_ahead and self._is_replica:
+            raise SourceError("the replica is behind what was already read; it has to catch up first")
+        if is_ahead or since.triggers != self.now.triggers or since.witness not in standing:
+            return "lost"
+        if since.layout == self.now.layout:
+            return "whole"
+        # ALTER COLUMN ... USING rewrites values, and no trigger fires.
+        _, files, width, altered = since.shape.split()
+        return "lost" if files != self._files and altered != self._altered(int(width)) else "doubtful"
+
+    def versions(self, positions: Collection[Position]) -> Iterator[Version]:
+        start, end = min(each.horizon for each in positions), self.now.horizon
+        still_open = {stamp for each in positions for stamp in each.open} - set(self.now.open)
+        if start >= end and not still_open:
+            return
+        parts = [f"image -> {literal(column.name)}" for column in self.entity.key]
+        key = f"jsonb_build_array({', '.join(parts)})" if len(parts) > 1 else parts[0]
+        rows: Spool[Any] = Spool()
+        # An entry restored from a dump bears another server's txid, later than its own row's xmin.
+        query = f"""SELECT coalesce(({key})::text, 'null') COLLATE "C", id, txid::text::bigint, sign, actor,
+                image::text
+            FROM {self.table}, LATERAL (VALUES (-1, old_row), (1, new_row)) sides (sign, image)
+            WHERE (txid >= '{start}' AND txid < '{end}' OR txid = ANY ('{{{",".join(map(str, still_open))}}}'))
+                AND age(xmin) <= age(xid(txid)) AND image IS NOT NULL
+            ORDER BY 1, 2, 4"""
+        with self._as_reader():
+            rows.extend(self.snapshot.stream(query, READ_SECONDS))
+        for row_key, write, stamp, sign, actor, image in rows:
+            yield Version(row_key, write, stamp, sign, actor, from_json(image), image)
+
+    def relation(self, versions: Sequence[Version], columns: Collection[Column]) -> str:
+        collations = {each.name: f" COLLATE {each.collation}" for each in self._attributes if each.collation}
+        listed = list(columns or self.entity.key)
+        typed = ", ".join(
+            f"{quoted(each.name)} {each.type}{collations.get(each.name, '')}" for each in listed
+        )
+        images = literal(f"[{','.join(each.image for each in versions)}]")
+        names = ", ".join(quoted(each.name) for each in listed)
+        return f"""SELECT * FROM ROWS FROM (jsonb_to_recordset({images}) AS ({typed}))
+            WITH ORDINALITY logged ({names}, {NUMBER})"""
+
+    def arrivals(self, since: Position) -> tuple[str | None, bool]:
+        recent = range(self.now.horizon - since.oldest_unseen + 1)
+        new = [p.oid for p in self._partitions if (self.now.horizon - int(p.joined or 0)) % 2**32 in recent]
+        some_went = int(since.shape.split()[0]) + len(new) > len(self._partitions) + 1
+        return f"{ALIAS}.tableoid IN ({', '.join(new)})" if new else None, some_went
+
+    def backlog(self) -> tuple[int, float]:
+        [(count, age)] = self.snapshot.rows(f"""SELECT
+            (SELECT count(*) FROM (SELECT FROM {self.table} LIMIT 10000000) some_rows),
+            (SELECT extract(epoch FROM now() - written_at) FROM {self.table}
+                WHERE txid > (SELECT min(txid) FROM {self.table}) ORDER BY txid LIMIT 1)""")
+        return count, float(age or 0)
+
+    def pruning(self, positions: Collection[Position], grace: float, longest: float) -> str:
+        def newest(condition: str, seconds: float) -> str:
+            old = f"written_at < now() - {seconds} * interval '1 second'"
+            return f"(SELECT txid FROM {self.table} WHERE {condition} AND {old} ORDER BY txid DESC LIMIT 1)"
+
+        settled = f"txid < '{self.now.oldest_unseen}'"
+        needed = min(int(each.witness.partition(" ")[0] or 0) for each in (self.now, *positions))
+        bounds = [newest(f"{settled} AND txid <= '{needed}'", grace)]
+        if any(self.now.taken_at - each.taken_at > longest for each in positions):
+            bounds.append(newest(settled, longest))
+        return f"""DELETE FROM {self.table} WHERE ctid = ANY (ARRAY(SELECT ctid FROM {self.table}
+            WHERE txid < greatest({", ".join(bounds)}) ORDER BY txid LIMIT {_PRUNED_AT_ONCE}))"""
+
+    def _standing(self, witnesses: set[str]) -> set[str]:
+        older = [each for each in witnesses if each and each != self.now.witness]
+        if not older:
+            return {self.now.witness}
+        with self._as_reader():
+            found = self.snapshot.rows(f"""SELECT given FROM unnest(ARRAY[{", ".join(map(literal, older))}]) given
+                WHERE given = (SELECT {_WITNESS} FROM {self.table}
+                    WHERE txid >= split_part(given, ' ', 1)::xid8 ORDER BY txid LIMIT 1)""")
+        return {self.now.witness, *(row[0] for row in found)}
+
+    def _check_function(self, body_hash: str, comment: str | None) -> None:
+        if not comment or body_hash not in comment:
+            raise not_in_force("the triggers' function was edited")
+        declared = json.loads(comment)[1]
+        for column in logged_columns(self.entity) if declared else ():
+            if column.name not in declared:
+                raise not_in_force(f'the triggers do not log the column "{column.name}"')
+
+    def _compared_as(self, column: Column) -> Literal["integer", "text", "uuid"] | None:
+        if column.kind == "integer" or column.type == "uuid":
+            return "integer" if column.kind == "integer" else "uuid"
+        if column.kind != "text":
+            return None
+        [found] = (each for each in self._attributes if each.name == column.name)
+        is_text = column.type == "text" or column.type.startswith("character varying")
+        return "text" if found.type_kind == "e" or (is_text and found.is_deterministic == "true") else None
+
+    def _altered(self, width: int) -> str:
+        return digest(" ".join(each.altered for each in self._attributes[:width]), 4)
+
+    @contextmanager
+    def _as_reader(self) -> Iterator[None]:
+        """An owner's role may not read the log. A failure rolls back to that role by itself."""
+        if self.snapshot.role:
+            self.snapshot.connection.execute("SET LOCAL ROLE NONE")
+        yield
+        if self.snapshot.role:
+            self.snapshot.connection.execute(f"SET LOCAL ROLE {quoted(self.snapshot.role)}")

@@ -1,0 +1,143 @@
+"""Reading SQLite's change log. It has one writer at a time, so its ids are in commit order."""
+
+import time
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+from wakegate.watch.capture.log import (
+    READ_SECONDS,
+    Continuity,
+    Log,
+    Position,
+    Version,
+    logged_columns,
+    not_in_force,
+)
+from wakegate.watch.capture.naming import quoted, slug
+from wakegate.watch.capture.sqlite_triggers import collation_of, inspect, log_of
+from wakegate.watch.entity import Entity, digest
+from wakegate.watch.matching import NUMBER
+from wakegate.watch.sources.source import Snapshot
+from wakegate.watch.sources.table import ALIAS, Column
+from wakegate.watch.spool import Spool
+
+_PRUNED_AT_ONCE = 50_000
+_SIGNS = {"inserted": 1, "new": 1, "old": -1, "deleted": -1, "maybe": 0}
+
+
+class SqliteLog(Log):
+    def __init__(self, snapshot: Snapshot, entity: Entity) -> None:
+        super().__init__(snapshot, entity)
+        self.table, found = log_of(slug(entity.name)), inspect(snapshot, entity)
+        if found.fault:
+            raise not_in_force(found.fault)
+        self._slots = {name: number for number, name in enumerate(found.slots) if name}
+        self._sees_replace = found.sees_replace
+        self.unlogged = frozenset(each.name for each in logged_columns(entity)) - self._slots.keys()
+        if missing := [each.name for each in entity.key if each.name in self.unlogged]:
+            raise not_in_force(f'the triggers do not log the key "{missing[0]}"')
+        self.notes = [f'the column "{name}" is not logged' for name in sorted(self.unlogged)]
+        if not found.sees_replace:
+            self.notes.append("the unique indexes have changed since the triggers were made")
+        self.exact = {
+            column.name: column.kind
+            for column in entity.columns
+            if column.kind != "other" and collation_of(snapshot, entity, column) == "BINARY"
+        }
+        [(schema, newest, written_at)] = snapshot.rows(
+            f"SELECT (SELECT * FROM pragma_schema_version), max(id), written_at FROM {self.table}"
+        )
+        triggers = digest(repr((found.epoch, [self._slots[each.name] for each in entity.key])), 6)
+        self.now = Position(
+            (newest or 0) + 1, (), f"{newest} {written_at}", triggers, str(schema), "", int(time.time())
+        )
+
+    def continuity(self, positions: Collection[Position]) -> dict[Position, Continuity]:
+        ids = ", ".join({str(each.horizon - 1) for each in positions})
+        found = self.snapshot.rows(f"SELECT id, written_at FROM {self.table} WHERE id IN ({ids})")
+        standing = {self.now.witness, *(f"{number} {written_at}" for number, written_at in found)}
+        return {each: self._continuity(each, standing) for each in positions}
+
+    def _continuity(self, since: Position, standing: Collection[str]) -> Continuity:
+        if since.triggers != self.now.triggers or since.witness not in standing:
+            return "lost"
+        may_have_replaced = not self._sees_replace and since.horizon < self.now.horizon
+        return "doubtful" if may_have_replaced or since.layout != self.now.layout else "whole"
+
+    def versions(self, positions: Collection[Position]) -> Iterator[Version]:
+        start = min(each.horizon for each in positions)
+        if start >= self.now.horizon:
+            return
+        logged = [each.name for each in logged_columns(self.entity) if each.name in self._slots]
+        names = [*logged, *self.unlogged]
+        # Twice, so that the key's index serves, and 'a' is not taken for 'A'.
+        same = " AND ".join(
+            f"live.{name} IS {ALIAS}.{name} AND live.{name} IS {ALIAS}.{name} COLLATE BINARY"
+            for name in (quoted(column.name) for column in self.entity.key)
+        )
+        live = f"FROM {self.entity.sql} live WHERE {same}"
+        values = [f"{ALIAS}.{quoted(name)}" for name in logged]
+        values += [f"(SELECT live.{quoted(name)} {live})" for name in self.unlogged]
+        own = "id AS wakegate_id, side AS wakegate_side, actor AS wakegate_actor, width AS wakegate_width"
+        query = f"""SELECT {self.entity.key_sql}, wakegate_id, wakegate_side, wakegate_actor, wakegate_width,
+                wakegate_side = 'maybe' AND EXISTS (SELECT 1 {live}), {", ".join(values)}
+            FROM (SELECT {own}, {self._named(logged)} FROM {self.table} WHERE id >= {start}) {ALIAS}
+            WHERE wakegate_side IS NOT NULL ORDER BY 1, 2"""
+        rows: Spool[Any] = Spool()
+        rows.extend(self.snapshot.stream(query, READ_SECONDS))
+        replaced = _replaced(rows)
+        lacking: dict[int, frozenset[str]] = {}
+        for key, number, side, actor, width, _, *row in rows:
+            if side == "maybe" and number not in replaced:
+                continue
+            if width not in lacking:
+                lacking[width] = self.unlogged | {name for name in logged if self._slots[name] >= width}
+            given = dict(zip(names, row, strict=True))
+            for name in lacking[width] - self.unlogged:
+                del given[name]
+            write, sign = number - (side == "new"), _SIGNS[side] or -1
+            yield Version(key, write, number, sign, actor, given, repr(row), number, lacking[width])
+
+    def relation(self, versions: Sequence[Version], columns: Collection[Column]) -> str:
+        named = self._named([each.name for each in columns or self.entity.key])
+        return f"""SELECT wanted.key + 1 AS {NUMBER}, {named} FROM json_each('{[e.place for e in versions]}') wanted
+            CROSS JOIN {self.table} ON {self.table}.id = wanted.value"""
+
+    def backlog(self) -> tuple[int, float]:
+        oldest = f"SELECT written_at FROM {self.table} ORDER BY id LIMIT 1 OFFSET 1"
+        [(count, days)] = self.snapshot.rows(
+            f"SELECT count(*), julianday('now') - ({oldest}) FROM {self.table}"
+        )
+        return count, (days or 0) * 86400
+
+    def pruning(self, positions: Collection[Position], grace: float, longest: float) -> str:
+        needed = min(each.horizon - 1 for each in (self.now, *positions))
+        older = "written_at <= julianday('now') - {} / 86400.0".format
+        return f"""DELETE FROM {self.table} WHERE id < (SELECT max(id) FROM
+            (SELECT id, written_at FROM {self.table} ORDER BY id LIMIT {_PRUNED_AT_ONCE})
+            WHERE id <= {needed} AND {older(grace)} OR {older(longest)})"""
+
+    def _named(self, names: Sequence[str]) -> str:
+        return ", ".join(f"c{self._slots[name]} AS {quoted(name)}" for name in names)
+
+
+def _replaced(rows: Spool[Any]) -> set[int]:
+    """The "maybe" entries whose row was in fact deleted, rather than ignored or updated in place.
+
+    The row was there at each such entry, and the table tells whether it is there now. If the logged writes
+    in between leave one row too many, REPLACE took it. Their order, which triggers can upset, plays no part.
+    """
+    replaced = set()
+    for _, entries in groupby(rows, itemgetter(0)):
+        suspect, count, is_live = None, 0, 0
+        for _, number, side, _, _, live, *_ in entries:
+            if side == "maybe":
+                if suspect and count > 1:
+                    replaced.add(suspect)
+                suspect, count, is_live = number, 1, live
+            count += _SIGNS[side]
+        if suspect and count > is_live:
+            replaced.add(suspect)
+    return replaced

@@ -1,0 +1,139 @@
+"""The SQL that puts capture on a SQLite table, brings it up to date, or takes it off."""
+
+import re
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from wakegate.watch.capture.log import logged_columns
+from wakegate.watch.capture.naming import literal, quoted, slug
+from wakegate.watch.capture.sqlite_conflicts import conflicts
+from wakegate.watch.entity import Entity
+from wakegate.watch.errors import QueryError
+from wakegate.watch.sources.source import Snapshot
+from wakegate.watch.sources.table import ALIAS, Column
+
+BEGIN = "BEGIN IMMEDIATE"
+PREFIX = "wakegate_capture_"
+ACTOR = "wakegate_actor"
+_TRIGGERS = ("insert", "update", "delete", "replacing_insert", "replacing_update")
+_SLOT = re.compile(r', (?:NULL|NEW\."((?:[^"]|"")*)")')
+
+Slots = Sequence[str | None]
+"""The column that each of the log's c0, c1 ... holds. None for one that is no longer declared."""
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    """What there is of an entity's capture. SQLite rewrites triggers when a column is renamed."""
+
+    slots: Slots = ()
+    epoch: str = ""
+    fault: str | None = None
+    sees_replace: bool = True
+
+
+def log_of(name: str) -> str:
+    return PREFIX + name
+
+
+def installed(snapshot: Snapshot) -> list[str]:
+    found = snapshot.rows(f"SELECT name FROM sqlite_master WHERE type = 'table' AND name GLOB '{PREFIX}*'")
+    return [row[0].removeprefix(PREFIX) for row in found]
+
+
+def removal(name: str) -> list[str]:
+    return [*_disarming(log_of(name)), f"DROP TABLE IF EXISTS {log_of(name)}"]
+
+
+def inspect(snapshot: Snapshot, entity: Entity) -> Found:
+    log = log_of(slug(entity.name))
+    listed = (
+        f"SELECT name, sql FROM sqlite_master WHERE name GLOB '{log}*' OR name = '{ACTOR}' ORDER BY rowid"
+    )
+    found = dict(snapshot.rows(listed))
+    if not found.keys() >= {ACTOR, log, f"{log}_epoch", *(f"{log}_{each}" for each in _TRIGGERS)}:
+        return Found(fault="a trigger or its log is missing")
+    names = _SLOT.findall(found[f"{log}_insert"].partition(" VALUES ")[2])
+    slots = [name.replace('""', '"') or None for name in names]
+    same = [found[f"{log}_{name}"] == sql for name, sql in _triggers(snapshot, entity, slots).items()]
+    # The view is made last, so a trigger that is listed after it was dropped and made again by other hands.
+    if not all(same[:3]) or [name for name in found if name not in (log, ACTOR)][-1] != f"{log}_epoch":
+        return Found(fault="a trigger was edited or made anew")
+    return Found(slots, found[f"{log}_epoch"].split("'")[1], sees_replace=all(same))
+
+
+def installation(snapshot: Snapshot, entity: Entity) -> list[str]:
+    log, found = log_of(slug(entity.name)), inspect(snapshot, entity)
+    wanted = {column.name: column for column in logged_columns(entity)}
+    added = [column for column in wanted.values() if column.name not in found.slots]
+    slots = [*(name if name in wanted else None for name in found.slots), *(each.name for each in added)]
+    if slots == found.slots and found.sees_replace:
+        return []
+    columns = [f"c{slots.index(each.name)} {_type_of(snapshot, entity, each)}" for each in added]
+    statements = _disarming(log)
+    if found.fault:
+        own = "id INTEGER PRIMARY KEY, written_at REAL, actor TEXT, side TEXT, width INTEGER"
+        statements += [
+            f"CREATE TABLE IF NOT EXISTS {ACTOR} (name TEXT NOT NULL)",
+            f"DROP TABLE IF EXISTS {log}",
+            f"CREATE TABLE {log} ({own}, {', '.join(columns)})",
+            f"INSERT INTO {log} (written_at) VALUES (julianday('now'))",
+        ]
+    else:
+        statements += [f"ALTER TABLE {log} ADD COLUMN {each}" for each in columns]
+    statements += _triggers(snapshot, entity, slots).values()
+    return [
+        *statements,
+        f"CREATE VIEW {log}_epoch AS SELECT '{found.epoch or uuid.uuid4().hex[:12]}' AS epoch",
+    ]
+
+
+def collation_of(snapshot: Snapshot, entity: Entity, column: Column) -> str:
+    """No pragma tells, but a compound query compares by the collation of its first part."""
+    typed = f"SELECT {quoted(column.name)} AS v FROM {entity.sql} WHERE false UNION ALL SELECT 'a'"
+    with suppress(QueryError):  # one that only the application defines
+        [(no_case, trims)] = snapshot.rows(f"SELECT v = 'A', v = 'a ' FROM ({typed} LIMIT 1)")
+        return "NOCASE" if no_case else "RTRIM" if trims else "BINARY"
+    return "BINARY"
+
+
+def _type_of(snapshot: Snapshot, entity: Entity, column: Column) -> str:
+    # In a STRICT table ANY converts nothing; elsewhere it would turn '1' into 1.
+    declared = "BLOB" if column.type.upper() in ("", "ANY") else column.type
+    return f"{quoted(declared + ' ')} COLLATE {collation_of(snapshot, entity, column)}"
+
+
+def _disarming(log: str) -> list[str]:
+    return [f"DROP VIEW IF EXISTS {log}_epoch", *(f"DROP TRIGGER IF EXISTS {log}_{t}" for t in _TRIGGERS)]
+
+
+def _triggers(snapshot: Snapshot, entity: Entity, slots: Slots) -> dict[str, str]:
+    log, table = log_of(slug(entity.name)), quoted(entity.table.name)
+    insert = (
+        f"INSERT INTO {log} (written_at, actor, side, width, {', '.join(f'c{n}' for n in range(len(slots)))})"
+    )
+
+    def entry(side: str, row: str) -> str:
+        values = ", ".join(f"{row}.{quoted(name)}" if name else "NULL" for name in slots)
+        return f"julianday('now'), (SELECT max(name) FROM {ACTOR}), {literal(side)}, {len(slots)}, {values}"
+
+    # REPLACE deletes rows without firing a trigger, so those in its way are logged before it, as "maybe".
+    def in_the_way(condition: str) -> str:
+        found = f"SELECT {entry('maybe', ALIAS)} FROM {table} AS {ALIAS}"
+        return f"{found} WHERE {condition}"
+
+    clash = " OR ".join(f"({each})" for each in conflicts(snapshot, entity)) or "false"
+    itself = " AND ".join(f"{ALIAS}.{quoted(c.name)} IS OLD.{quoted(c.name)}" for c in entity.key)
+    bodies = {
+        "AFTER INSERT": f"VALUES ({entry('inserted', 'NEW')})",
+        "AFTER UPDATE": f"VALUES ({entry('old', 'OLD')}), ({entry('new', 'NEW')})",
+        "AFTER DELETE": f"VALUES ({entry('deleted', 'OLD')})",
+        "BEFORE INSERT": in_the_way(clash),
+        "BEFORE UPDATE": in_the_way(f"({clash}) AND NOT ({itself})"),
+    }
+    return {
+        name: f"CREATE TRIGGER {log}_{name} {when} ON {table} BEGIN\n    {insert} {body};\nEND"
+        for name, (when, body) in zip(_TRIGGERS, bodies.items(), strict=True)
+    }

@@ -1,0 +1,119 @@
+"""One pass over the log for many watches. Each changed row goes only to the watches that it may concern."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from wakegate.store.changes import Change
+from wakegate.watch.capture.diffs import fingerprints, with_diffs, writes
+from wakegate.watch.capture.history import History, histories
+from wakegate.watch.capture.log import Log, Position, Version
+from wakegate.watch.capture.plans import Plan, Plans
+from wakegate.watch.capture.tally import Shelf, Tally
+from wakegate.watch.capture.verdicts import Verdicts
+from wakegate.watch.values import plain, sample
+
+_VERSIONS_AT_ONCE, _BYTES_AT_ONCE = 2000, 8 * 2**20
+
+
+@dataclass
+class Sweep:
+    log: Log
+    plans: Plans
+    since: Mapping[Plan, Position]
+    max_rows: int
+    tallies: dict[Plan, Tally] = field(default_factory=lambda: defaultdict(Shelf().tally))
+    stuck: set[Plan] = field(default_factory=set)
+    """Those whose filter fails on a logged row."""
+
+    def run(self) -> None:
+        for chunk in chunks(self.log, set(self.since.values())):
+            self._sweep(chunk)
+
+    def _sweep(self, chunk: Sequence[History]) -> None:
+        since = self.since
+        routed = [
+            (plan, history)
+            for history in chunk
+            for plan in set(self.plans.anchored_on(history.versions))
+            if plan in since and plan not in self.stuck
+        ]
+        broad = [plan for plan in self.plans.unanchored if plan in since and plan not in self.stuck]
+        wanted: dict[str, set[Version]] = defaultdict(set)
+        for plan, history in routed:
+            wanted[plan.condition].update(filter(plan.admits, _ends(history, since[plan], plan.ignored)))
+        views = {(since[plan], plan.ignored) for plan in broad}
+        owners = {end: history for history in chunk for view in views for end in _ends(history, *view)}
+        every = set(owners)
+        for plan in broad:
+            own = wanted.get(plan.condition, every)
+            wanted[plan.condition] = every if own is every else own | every
+        concerned = {*broad, *(plan for plan, _ in routed)}
+        verdicts = Verdicts(self.log, frozenset().union(*{plan.reads for plan in concerned}))
+        verdicts.ask(wanted)
+        self.stuck.update(plan for plan in concerned if plan.condition in verdicts.failed)
+        for plan, history in routed:
+            self._settle(plan, history, verdicts.met[plan.condition])
+        order = {history: place for place, history in enumerate(chunk)}
+        for plan in broad:
+            met = verdicts.met[plan.condition]
+            for history in sorted({owners[each] for each in met if each in owners}, key=order.__getitem__):
+                self._settle(plan, history, met)
+
+    def _settle(self, plan: Plan, history: History, met: set[Version]) -> None:
+        def inside(versions: Sequence[Version]) -> list[Version]:
+            return [each for each in versions if each in met and plan.admits(each)]
+
+        net = history.net(self.since[plan])
+        before, after = inside(net.before), inside(net.after)
+        gain, present = len(after) - len(before), after
+        if plan.ignored:
+            net = history.net(self.since[plan], plan.ignored)
+            before, after = inside(net.before), inside(net.after)
+        old, new = fingerprints(
+            before[0] if before else None, after[-1] if after else None, net.steps, plan.watched
+        )
+        if old == new and not gain and not present:
+            return
+        tally, entity = self.tallies[plan], self.log.entity
+        tally.gain += gain
+        if present and entity.shown_updated_at:
+            tally.newest = later(tally.newest, plain(present[-1].values.get(entity.shown_updated_at.name)))
+        if old == new:
+            return
+        change = Change(history.key, old, new, is_cut=len(after) > 1)
+        if after and tally.sampled < self.max_rows:
+            values = (present or after)[-1].values
+            text, is_cut = sample({c.name: values[c.name] for c in entity.columns if c.name in values})
+            change = change._replace(sample=text, is_cut=is_cut or change.is_cut)
+            tally.sampled += 1
+        if plan.wants_diffs:
+            counted = plan.watched and plan.watched | plan.reads
+            made = [write for write in writes(net.steps) if not counted or write.changed(counted)]
+            change = with_diffs(change, entity, made, tally.count < self.max_rows, history.merged)
+        tally.add(change)
+
+
+def chunks(log: Log, positions: set[Position]) -> Iterator[list[History]]:
+    chunk: list[History] = []
+    weight = 0
+    for history in histories(log.versions(positions), positions) if positions else ():
+        chunk.append(history)
+        weight += sum(max(len(each.image), _BYTES_AT_ONCE // _VERSIONS_AT_ONCE) for each in history.versions)
+        if weight >= _BYTES_AT_ONCE:
+            yield chunk
+            chunk, weight = [], 0
+    if chunk:
+        yield chunk
+
+
+def later(one: Any, other: Any) -> Any:
+    """The greater of two updated-at values. As in SQLite, text is greater than any number."""
+    known = [each for each in (one, other) if isinstance(each, str | int | float)]
+    return max(known, key=lambda each: (isinstance(each, str), each), default=None)
+
+
+def _ends(history: History, since: Position, ignored: frozenset[str]) -> list[Version]:
+    nets = (history.net(since), history.net(since, ignored)) if ignored else (history.net(since),)
+    return [version for net in nets for version in (*net.before, *net.after)]
