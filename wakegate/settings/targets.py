@@ -48,6 +48,8 @@ class TargetSettings(Strict):
     may_set: tuple[Literal["watchedEntities", "wakeGate"], ...] = ()
     may_watch: tuple[str, ...] | None = None
     """The entities that it may ask to watch. None: all."""
+    may_ask: tuple[str, ...] = ()
+    """The prompts, by name or id, that it may choose as its tier 3."""
     max_routines: int = Field(100, ge=0)
     """How many routines it may schedule for one owner."""
     min_interval_seconds: float = Field(60, ge=0)
@@ -195,7 +197,8 @@ class LoopSettings(TargetSettings):
     """Those that a routine may add."""
     sub_agents: tuple[str, ...] = ()
     self_scheduling: bool = True
-    max_steps: int = Field(25, ge=1)
+    max_steps: int = Field(50, ge=1)
+    """Requests to models and calls of tools."""
     max_tokens: int = Field(500_000, ge=1)
     max_cost: float | None = Field(None, gt=0)
     keep_wakes: int = Field(6, ge=0, le=1000)

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from typing import TypeVar
 
-from pydantic import BaseModel
+import structlog
+from pydantic import BaseModel, ValidationError
 
 from wakegate.routine.errors import Invalid
 from wakegate.store import conversations
 from wakegate.store.database import Store
 from wakegate.targets.protocol import Wake
+
+log = structlog.get_logger()
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -21,10 +24,15 @@ class Memory:
 
     async def load(self, shape: type[M]) -> M:
         content = await self.store.fetch(conversations.load, *self._key)
-        return shape.model_validate_json(content or "{}")
+        try:
+            return shape.model_validate_json(content or "{}")
+        except ValidationError:
+            # Another version of a library wrote it. To fail would stop the routine for good.
+            log.warning("conversation_unreadable", routine=self.wake.routine.name, agent=self.agent)
+            return shape()
 
     async def save(self, state: BaseModel) -> None:
-        content, wake = state.model_dump_json(exclude_defaults=True), self.wake
+        content, wake = state.model_dump_json(), self.wake
         if not await self.store.write(
             conversations.save, *self._key, content, run_id=wake.id, attempt=wake.attempt
         ):

@@ -15,7 +15,6 @@ from wakegate.settings.targets import AnyTarget, LoopSettings, TargetSettings
 from wakegate.store.database import Store
 from wakegate.targets.causes import SHOWN_CHARS, cleaned, in_words
 from wakegate.targets.extras import require
-from wakegate.targets.loop.rights import check_options
 from wakegate.targets.payloads import check_payload
 from wakegate.targets.protocol import Agenda, Failed, Result, Target, Wake
 
@@ -32,7 +31,7 @@ _KINDS: dict[str, tuple[str, Callable[[Any, "Targets", str, Any], Target]]] = {
     "mcp": ("mcp", lambda module, _, __, own: module.McpTarget(own)),
     "temporal": ("temporal", lambda module, _, __, own: module.TemporalTarget(own)),
     "a2a": ("a2a", lambda module, targets, name, own: module.A2aTarget(name, own, targets.store)),
-    "loop": ("loop.target", lambda module, targets, name, _: module.LoopTarget(name, targets)),
+    "loop": ("loop.target", lambda module, targets, name, own: module.LoopTarget(name, own, targets)),
     "prompt": ("prompt", lambda module, targets, *_: module.PromptTarget(targets.settings, targets.models)),
 }
 
@@ -45,7 +44,7 @@ class Targets:
         self._imports: dict[str, asyncio.Future[Any]] = {}
 
     def verify(self, routine: Routine) -> None:
-        """Raise Invalid unless these settings can deliver the routine's wakes and notifications."""
+        """Raise Invalid unless these settings can deliver the routine's wakes. It may read a prompt row."""
         for channel in routine.notify_channels:
             named("channel", self.settings.channels, channel)
             require("notify", f'channel "{channel}"')
@@ -58,7 +57,9 @@ class Targets:
         require(own.kind, f'{routine.target_type.lower()} "{name}"')
         check_payload(name, own, routine.payload, "starting_payload")
         if isinstance(own, LoopSettings):
-            check_options(self.settings, name, routine.config.target_options)
+            from wakegate.targets.loop.plan import plan_for
+
+            plan_for(self.models, name, own, routine)
         elif routine.config.target_options != _NO_OPTIONS:
             raise Invalid(f'targetOptions are for prompts and loop agents, and "{name}" is {own.kind}')
 

@@ -14,16 +14,12 @@ def actions_of(settings: Settings, agent: LoopSettings, changes: ActionChanges) 
     return sorted((_spelt(settings, agent.actions) | added) - _spelt(settings, changes.remove))
 
 
-def check_options(settings: Settings, name: str, options: TargetOptions) -> None:
-    agent = settings.agents[name]
-    assert isinstance(agent, LoopSettings)
+def check_options(settings: Settings, name: str, agent: LoopSettings, options: TargetOptions) -> None:
     if options.model:
         chosen, _ = named("model", settings.models, options.model)
         allowed = (agent.model or "default", *agent.other_models)
         if chosen.casefold() not in {each.casefold() for each in allowed}:
             raise Invalid(f'targetOptions.model: "{chosen}" is not among the other_models of agent "{name}"')
-    elif not agent.prompt:
-        named("model", settings.models, agent.model or "default")
     _check_changes(settings, [agent], options.actions, "actions", f'agent "{name}"')
     below = _loops_below(settings, agent)
     _check_changes(settings, below, options.sub_agent_actions, "subAgentActions", f'a sub-agent of "{name}"')

@@ -1,0 +1,83 @@
+"""A routine's one conversation with its loop agent, as it is saved. It is bounded however many wakes pass."""
+
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_ai.messages import ModelMessage, ToolReturnPart
+
+from wakegate.llm.summary import compact, delimited
+from wakegate.settings.sources import Exposure
+from wakegate.settings.targets import LoopSettings
+
+MAX_RECORD_CHARS = 1500
+MAX_CALLS_RECORDED = 20
+
+
+class Progress(BaseModel):
+    """Where one agent is in the present run."""
+
+    messages: list[ModelMessage] = []
+    results: list[ToolReturnPart] = []
+    """Of those calls in the last message that have been made."""
+    done: list[str] = []
+    """The calls that succeeded, each as its tool and arguments."""
+    below: "Progress | None" = None
+    """Of the sub-agent that is at work."""
+    reply: dict[str, Any] | None = None
+
+
+class Run(BaseModel):
+    wake_id: str = ""
+    heading: str = ""
+    progress: Progress = Progress()
+    steps: int = 0
+    tokens: int = 0
+    cost: float = 0
+
+
+class Turn(BaseModel):
+    """A past wake."""
+
+    record: dict[str, Any]
+    messages: list[ModelMessage] = []
+    """Emptied when they expire, and the record then stands for them."""
+
+
+class Conversation(BaseModel):
+    sight: dict[str, Exposure] = {}
+    role: str | None = None
+    notes: str = ""
+    turns: list[Turn] = []
+    run: Run = Run()
+
+    def begin(self, wake_id: str, heading: str, own: LoopSettings, room: int) -> None:
+        if self.run.wake_id and self.run.progress.reply is None:
+            self.close_run(own, room)
+        self.run = Run(wake_id=wake_id, heading=heading)
+
+    def close_run(self, own: LoopSettings, room: int) -> None:
+        """Make the run a past wake. `room`: how many characters of messages are worth reading again."""
+        progress = self.run.progress
+        summary = progress.reply.get("summary") or "" if progress.reply else "(this wake did not finish)"
+        calls = [call[:200] for call in progress.done[-MAX_CALLS_RECORDED:]]
+        record = {"wake": self.run.heading, "calls": calls, "summary": summary[:MAX_RECORD_CHARS]}
+        # An unfinished run may end in calls without results, which providers refuse.
+        self.turns.append(Turn(record=record, messages=progress.messages if progress.reply else []))
+        self.run.progress = Progress(reply=progress.reply)
+        for age, turn in enumerate(reversed(self.turns)):
+            room -= len(turn.model_dump_json(exclude_defaults=True))
+            # Once one has expired so do those before it, or they would be read out of order.
+            if age >= own.keep_results or room < 0 or not turn.messages:
+                turn.messages, room = [], -1
+        # Only if compaction keeps failing.
+        del self.turns[: -2 * own.keep_wakes - 4]
+
+    def recollection(self) -> str:
+        """What is left of the wakes whose messages have expired."""
+        records = [turn.record for turn in self.turns if not turn.messages]
+        if not (self.notes or records):
+            return ""
+        return "Your earlier wakes: " + delimited(compact({"notes": self.notes, "since": records}))
+
+    def recent_messages(self) -> list[ModelMessage]:
+        return [message for turn in self.turns for message in turn.messages]

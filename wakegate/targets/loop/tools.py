@@ -1,0 +1,182 @@
+"""A loop agent's tools, other than loop sub-agents. One that raises Invalid tells the model why."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from pydantic import ValidationError
+from pydantic_ai.tools import ToolDefinition
+from pydantic_core import from_json, to_json
+
+from wakegate.llm.summary import compact
+from wakegate.routine.errors import Invalid, causes, did_you_mean
+from wakegate.routine.reply import read_reply
+from wakegate.routine.wake_request import WakeRequest
+from wakegate.settings.targets import TargetSettings
+from wakegate.store import model_calls
+from wakegate.targets.loop.tree import Tree
+from wakegate.targets.payloads import check_payload
+from wakegate.targets.protocol import Failed, Replied, Wake
+
+Arguments = dict[str, Any]
+
+FINISH = "finish"
+_TEXT, _NUMBER, _FLAG, _OBJECT = ({"type": each} for each in ("string", "number", "boolean", "object"))
+_REPLY = {
+    "summary": _TEXT | {"description": "What you did and found."},
+    "resumeState": _OBJECT | {"description": "Replaces your saved state. Leave it out to keep that."},
+    "wakeReason": _TEXT | {"description": "Why you want the next wake."},
+    "wakeAt": _TEXT | {"description": "Wake me then at the latest. ISO 8601."},
+    "wakeInMinutes": _NUMBER,
+    "checkAt": _TEXT | {"description": "Wake me then only if the gate says yes. ISO 8601."},
+    "checkInMinutes": _NUMBER,
+    "done": _FLAG | {"description": "True ends this routine for good: you are never woken for it again."},
+    "useful": _FLAG | {"description": "Was this wake worth it?"},
+}
+_GRANTED = {
+    "watchedEntities": {"type": "array", "items": _OBJECT, "description": "Replaces what you watch."},
+    "wakeGate": _OBJECT | {"description": "Replaces your gate."},
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str
+    schema: dict[str, Any]
+    use: Callable[[Arguments, str], Awaitable[str]]
+    """From the arguments and the call's id to the result."""
+
+    def definition(self, name: str) -> ToolDefinition:
+        return ToolDefinition(
+            name=name, description=self.description, parameters_json_schema=self.schema, strict=False
+        )
+
+
+def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
+    """Under distinct names that providers accept."""
+    named: dict[str, Tool] = {}
+    for tool in tools:
+        name = re.sub(r"[^\w-]", "_", tool.name, flags=re.ASCII)[:60]
+        named[f"{name}_{len(named)}" if name in named else name] = tool
+    return named
+
+
+def parameters(*required: str, **properties: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": [*required]}
+
+
+TASK = parameters("task", task=_TEXT | {"description": "What to do, with all that it needs to know."})
+
+
+def task_of(arguments: Arguments) -> str:
+    if not (isinstance(task := arguments.get("task"), str) and task.strip()):
+        raise Invalid('give "task", as text')
+    return task
+
+
+def reply_schema(own: TargetSettings) -> dict[str, Any]:
+    return parameters("summary", **_REPLY, **{key: _GRANTED[key] for key in own.may_set})
+
+
+def checked_reply(arguments: Arguments, own: TargetSettings) -> Arguments:
+    """The daemon would leave a bad key out. Here the model can still mend it."""
+    known = reply_schema(own)["properties"]
+    for key in arguments.keys() - known.keys():
+        raise Invalid(f'a reply has no key "{key}"{did_you_mean(key, known)}')
+    # Models write null for what they mean to leave out, and a null wakeAt would withdraw a deadline.
+    reply = {"summary": ""} | {key: value for key, value in arguments.items() if value is not None}
+    for problem in read_reply(to_json(reply), datetime.now(UTC), ZoneInfo("UTC")).problems:
+        raise Invalid(problem.removeprefix("left out of the reply: "))
+    return reply
+
+
+def action_tool(tree: Tree, name: str) -> Tool:
+    own = tree.targets.settings.actions[name]
+
+    async def use(arguments: Arguments, call_id: str) -> str:
+        check_payload(name, own, arguments, "arguments")
+        return await _call(tree, "Action", name, call_id, {"payload": arguments})
+
+    schema = {"type": "object", "properties": {}, **(own.input_schema or {"additionalProperties": True})}
+    return Tool(name, own.description or f'The action "{name}".', schema, use)
+
+
+def outside_agent(tree: Tree, name: str) -> Callable[[Arguments, str], Awaitable[str]]:
+    return lambda arguments, call_id: _call(tree, "Agent", name, call_id, {"message": task_of(arguments)})
+
+
+async def _call(tree: Tree, target_type: str, name: str, call_id: str, given: Arguments) -> str:
+    """The target gets an envelope of its own, for the same routine and owner, without the wake's rows."""
+    wake = tree.wake
+    sent = from_json(wake.body) | {"message": None, "payload": {}, "deltas": {}, "signals": []}
+    sent |= {"wakeId": call_id, "parentWakeId": wake.id, "resumeState": None, "wakeReason": None}
+    sent |= {"reason": f'called by agent "{wake.routine.target_id}"', **given}
+    result = await tree.targets.call(
+        target_type, name, Wake(call_id, to_json(sent), wake.routine, wake.attempt)
+    )
+    if isinstance(result, Failed):
+        raise Invalid(result.cause + (" (it may work later)" if result.retry else ""))
+    assert isinstance(result, Replied)
+    if usage := read_reply(result.body, datetime.now(UTC), ZoneInfo("UTC")).usage:
+        call = model_calls.ModelCall(
+            use="agent",
+            routine_id=wake.routine.id,
+            run_id=wake.id,
+            input_tokens=max(usage.input_tokens, usage.total_tokens - usage.output_tokens),
+            output_tokens=usage.output_tokens,
+            cost_usd=usage.cost_usd,
+        )
+        await tree.targets.store.write(model_calls.record, [call])
+        tree.bill.tokens += call.input_tokens + call.output_tokens
+        tree.bill.cost += usage.cost_usd
+    return result.body.decode(errors="replace") or "done"
+
+
+def agenda_tools(tree: Tree, agent: str) -> list[Tool]:
+    """The agent and the owner are fixed here, so no argument can reach another's routines."""
+    agenda, owner = tree.targets.agenda, tree.wake.routine.owner
+    holder = agent, owner.id if owner else None
+
+    def tool(name: str, description: str, schema: Arguments, work: Callable[[Arguments], Any]) -> Tool:
+        async def use(arguments: Arguments, _: str) -> str:
+            try:
+                return compact(await asyncio.to_thread(work, arguments))
+            except ValidationError as error:
+                raise Invalid(causes(error)) from None
+
+        return Tool(name, description, schema, use)
+
+    return [
+        tool(
+            "schedule_wake",
+            _WAKE_REQUEST["description"],
+            {key: value for key, value in _WAKE_REQUEST.items() if key != "description"},
+            lambda given: agenda.schedule_wake(*holder, WakeRequest.model_validate(given)),
+        ),
+        tool(
+            "list_wakes",
+            "The wakes that you have asked for.",
+            parameters(),
+            lambda _: agenda.list_wakes(*holder),
+        ),
+        tool(
+            "cancel_wake",
+            "Cancel a wake that you have asked for.",
+            parameters("workstreamKey", workstreamKey=_TEXT),
+            lambda given: agenda.cancel_wake(*holder, str(given.get("workstreamKey", ""))),
+        ),
+        tool(
+            "describe_entities",
+            "The entities that you may watch, and their columns.",
+            parameters(),
+            lambda _: agenda.describe_entities(*holder),
+        ),
+    ]
+
+
+_WAKE_REQUEST = WakeRequest.model_json_schema()
