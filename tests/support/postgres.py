@@ -44,8 +44,13 @@ class Postgres(Server):
         ]
 
     def ready(self):
+        return self.answers(self.url())
+
+    @staticmethod
+    def answers(url):
         try:
-            psycopg.connect(self.url(), connect_timeout=5).close()
+            with psycopg.connect(url, connect_timeout=5) as connection:
+                connection.execute("SELECT 1")
         except psycopg.OperationalError:
             return False
         return True
