@@ -312,6 +312,23 @@ def test_may_set_opens_the_gate_of_an_operators_routine(site, agent_of):
     assert site.routine()["wake_configuration"] == limits | {"wakeGate": {"shadow": True}}
 
 
+def test_may_ask_opens_a_prompt_and_an_operators_choice_can_be_kept(sqlite_install, agent_of):
+    site, model = (
+        sqlite_install,
+        {"model": "openai-chat:none", "base_url": sqlite_install.receiver.url, "api_key": "x"},
+    )
+    site.configure(models={"default": model})
+    site.sql("INSERT INTO prompt (name, template) VALUES ('open', 'Wake?'), ('theirs', 'Wake?')")
+    site.add(config={"workstreamKey": "job", "wakeGate": {"tier3WakePromptId": "theirs"}})
+    agent = agent_of(site, may_set=["wakeGate"], may_ask=["open"])
+    for prompt in ("theirs", "open"):
+        assert agent.schedule(wakeGate={"tier3WakePromptId": prompt})["wakeGate"] == {
+            "tier3WakePromptId": prompt
+        }
+    with pytest.raises(Invalid, match='may_ask.*"open"'):
+        agent.schedule(wakeGate={"tier3WakePromptId": "theirs"})
+
+
 def test_a_name_that_is_taken_does_not_stop_a_new_routine(site, agent):
     site.add(NAME)
     assert agent.schedule(cron="@daily")["name"].startswith(f"{NAME} (")

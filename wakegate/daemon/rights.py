@@ -1,6 +1,6 @@
 """What an agent may watch and ask, when it is the agent that writes the configuration."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -18,9 +18,10 @@ if TYPE_CHECKING:
 
 def check_gate(own: TargetSettings, before: Gate, after: Gate) -> None:
     """A tier 3 prompt's reason goes to the agent, so choosing the prompt is a way to read it."""
-    if after.tier3_wake_prompt_id not in ("", before.tier3_wake_prompt_id):
+    if after.tier3_wake_prompt_id not in ("", before.tier3_wake_prompt_id, *own.may_ask):
         raise Invalid(
-            "wakeGate.tier3WakePromptId is for an operator to set: use tier2Decision, or leave it out"
+            "wakeGate.tier3WakePromptId is not among the prompts that you may ask (may_ask): "
+            + _listed(own.may_ask)
         )
 
 
@@ -31,7 +32,7 @@ def screen_watches(parts: Parts, own: TargetSettings, routine: Routine) -> None:
         if watch.entity_name.casefold() not in map(str.casefold, allowed):
             raise Invalid(
                 f'"{watch.entity_name}" is not among the entities that you may watch (may_watch): '
-                + (", ".join(f'"{name}"' for name in allowed) or "there are none")
+                + _listed(allowed)
             )
     with _narrowed(parts, allowed) as tracker:
         tracker.screen(routine)
@@ -58,6 +59,10 @@ def describe_entities(parts: Parts, own: TargetSettings, owner: Owner | None) ->
             about["error"] = str(error)
         described.append(about)
     return described
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names) or "there are none"
 
 
 @contextmanager

@@ -2,8 +2,10 @@
 
 import hashlib
 import secrets
+from datetime import datetime
 
 from wakegate.operations.lookup import owner_in
+from wakegate.operations.results import Page, Result
 from wakegate.routine.errors import NotFound, UnknownName
 from wakegate.settings.root import Settings, named
 from wakegate.store import tokens
@@ -15,19 +17,30 @@ from wakegate.store.tokens import Token
 PREFIX = "wg_"
 
 
+class TokenLine(Result):
+    id: str
+    agent: str
+    owner: str | None
+    description: str | None
+    created_at: datetime
+    fault: str | None
+    """Why it does not work at present."""
+
+
 def mint(
     settings: Settings, store: Store, agent: str, owner: str | None, description: str | None = None
-) -> tuple[str, Token]:
+) -> tuple[str, TokenLine]:
     """The secret, which cannot be had again, and its record."""
     scope, secret = scope_named(settings, store, agent, owner), PREFIX + secrets.token_urlsafe(32)
     with store.begin() as tx:
         note = description and storable(description)
-        return secret, tokens.add(tx, _digest(secret.encode()), scope.agent, scope.owner_id, note)
+        token = tokens.add(tx, _digest(secret.encode()), scope.agent, scope.owner_id, note)
+    return secret, _line(settings, token)
 
 
-def every(store: Store) -> list[Token]:
+def every(settings: Settings, store: Store) -> Page[TokenLine]:
     with store.read() as tx:
-        return tokens.every(tx)
+        return Page[TokenLine](items=[_line(settings, each) for each in tokens.every(tx)], next=None)
 
 
 def revoke(store: Store, token_id: str) -> None:
@@ -43,11 +56,10 @@ def recognise(settings: Settings, store: Store, secret: bytes) -> Scope | None:
         return None
     with store.read() as tx:
         token = tokens.find(tx, _digest(secret))
-    return Scope(token.agent, token.user_id) if token and not fault_of(settings, token) else None
+    return Scope(token.agent, token.user_id) if token and not _fault(settings, token) else None
 
 
-def fault_of(settings: Settings, token: Token) -> str | None:
-    """Why a token does not work at present."""
+def _fault(settings: Settings, token: Token) -> str | None:
     if token.user_id and not token.owner_is_active:
         return "its owner is inactive"
     try:
@@ -64,6 +76,12 @@ def scope_named(settings: Settings, store: Store, agent: str, owner: str | None)
         return Scope(name, None)
     with store.read() as tx:
         return Scope(name, owner_in(tx, owner).id)
+
+
+def _line(settings: Settings, token: Token) -> TokenLine:
+    return TokenLine.model_validate(
+        token._asdict() | {"owner": token.owner_name, "fault": _fault(settings, token)}
+    )
 
 
 def _digest(secret: bytes) -> str:

@@ -11,9 +11,10 @@ from wakegate.operations.results import Result
 from wakegate.routine.config import WakeConfiguration
 from wakegate.routine.wake_request import WakeRequest
 from wakegate.settings.targets import TargetSettings
+from wakegate.web.api.bodies import StrictRoute
 from wakegate.web.api.callers import ActingFor, Anyone, AsAgent, AsOwner, Segment
 
-router = APIRouter(prefix="/v1", tags=["agents"])
+router = APIRouter(prefix="/v1", tags=["agents"], route_class=StrictRoute)
 
 
 class Wake(Result):

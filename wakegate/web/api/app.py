@@ -41,10 +41,8 @@ async def _refuse(_: Request, error: Exception) -> Response:
     return problems.response(_plainly(error.errors()) if isinstance(error, RequestValidationError) else error)
 
 
-def _plainly(findings: Any) -> Exception:
+def _plainly(findings: Any) -> Invalid:
     first = findings[0]
-    if first["type"] == "json_invalid":
-        return HTTPException(400, f"the body is not JSON: {first['ctx']['error']} at {first['loc'][-1]}")
     if first["loc"] == ("body",) and first["type"] != "value_error":
         return Invalid("the body must be a JSON object")
     # A place begins with "body", "query" or "path".

@@ -10,9 +10,10 @@ from wakegate.operations.definition import Definition
 from wakegate.operations.results import Named, Page
 from wakegate.routine.errors import Invalid
 from wakegate.routine.strict import Camel
+from wakegate.web.api.bodies import StrictRoute
 from wakegate.web.api.callers import ACTOR, Administrator, Anyone, Cursor, Limit, Segment
 
-router = APIRouter(prefix="/v1", tags=["routines"])
+router = APIRouter(prefix="/v1", tags=["routines"], route_class=StrictRoute)
 
 SkipBacklog = Annotated[bool, Query(alias="skipBacklog", description="Drop what added up meanwhile.")]
 
