@@ -1,36 +1,113 @@
 """The `wakegate` command. Each command imports what it needs when it runs, so that --help stays quick."""
 
-import sys
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-app = typer.Typer(help="Let AI agents sleep until something matters.", pretty_exceptions_enable=False)
-
-Config = Annotated[Path | None, typer.Option("--config", "-c", help="The settings file.")]
-
-
-@app.command()
-def run(config: Config = None, once: bool = False) -> None:
-    """Run the daemon."""
-    from wakegate.cli.running import run_daemon
-
-    run_daemon(config, once=once)
+from wakegate.cli import controlling, evaluation, files, inspecting, installing
+from wakegate.cli.options import Config
 
 
-@app.command()
-def migrate(config: Config = None) -> None:
-    """Create or upgrade the store's tables."""
-    from wakegate.settings.load import load_settings
-    from wakegate.store import schema
-    from wakegate.store.database import Store
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """A user's mistake is one line and exit status 1; only wakegate's own faults show a traceback."""
+        try:
+            return super().invoke(ctx)
+        except (typer.Exit, typer.Abort, typer.TyperException, BrokenPipeError):
+            raise
+        except Exception as error:
+            from wakegate.cli import screen
+            from wakegate.operations.faults import in_words
 
-    schema.migrate(Store(load_settings(config).database_url.get_secret_value()))
+            if not (cause := in_words(error)):
+                raise
+            screen.complain(cause)
+            raise typer.Exit(1) from None
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for title, commands in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl(
+                    [(name.ljust(9), self.commands[name].get_short_help_str(90)) for name in commands]
+                )
+
+
+_SECTIONS: dict[str, dict[str, Any]] = {
+    "Set up": {
+        "demo": installing.demo,
+        "init": installing.init,
+        "migrate": installing.migrate,
+        "run": installing.run,
+        "doctor": installing.doctor,
+    },
+    "Define": {
+        "apply": files.apply,
+        "export": files.export,
+        "validate": files.validate,
+        "delete": controlling.delete,
+        "schema": files.schema,
+    },
+    "Look": {
+        "list": inspecting.list_,
+        "show": inspecting.show,
+        "explain": inspecting.explain,
+        "checks": inspecting.checks,
+        "runs": inspecting.runs,
+        "revisions": inspecting.revisions,
+    },
+    "Act": {
+        "wake": controlling.wake,
+        "signal": controlling.signal,
+        "pause": controlling.pause,
+        "resume": controlling.resume,
+        "retry": controlling.retry,
+        "cancel": controlling.cancel,
+    },
+    "Tune": {"backtest": inspecting.backtest, "quality": inspecting.quality, "eval": evaluation.evaluate},
+}
+
+# Help is plain text, since importing Rich's renderer would double the time that it takes.
+app = typer.Typer(
+    name="wakegate",
+    cls=_Commands,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    no_args_is_help=True,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for _section in _SECTIONS.values():
+    for _name, _command in _section.items():
+        if isinstance(_command, typer.Typer):
+            app.add_typer(_command, name=_name)
+        else:
+            app.command(_name)(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"wakegate {version('wakegate')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before(
+    ctx: typer.Context,
+    config: Config = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Let AI agents sleep until something matters."""
+    if config:
+        command = {"config": config}
+        ctx.default_map = {
+            name: dict.fromkeys(getattr(each, "commands", ()), command) | command
+            for name, each in getattr(ctx.command, "commands", {}).items()
+        }
 
 
 def main() -> None:
-    try:
-        app()
-    except ValueError as error:
-        sys.exit(f"error: {error}")
+    app(prog_name="wakegate")

@@ -2,7 +2,7 @@
 
 import re
 from datetime import UTC, date, datetime
-from functools import cache
+from functools import cache, lru_cache
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
@@ -45,6 +45,7 @@ Word = Annotated[Name, AfterValidator(_without_nul)]
 Text = Annotated[str, Field(max_length=100_000), AfterValidator(_without_nul)]
 
 
+@lru_cache(maxsize=1024)
 def squashed(key: object) -> str:
     """One spelling for `cron_expression`, `cronExpression` and `CronExpression`."""
     return re.sub(r"[\s_-]", "", str(key)).casefold()
@@ -106,16 +107,13 @@ class Definition(Camel):
     @classmethod
     def of(cls, row: Row) -> Self:
         """Of any stored row, valid or not. JSON that does not parse stays text."""
-        values = {name: getattr(row, name) for name in cls.model_fields if name != "owner"}
-        values |= {name: parsed(values[name]) for name in ("starting_payload", "wake_configuration")}
-        values |= {"owner": row.owner_name or row.user_id, "notify_channels": channels_of(row)}
-        return cls.model_construct(**values)
+        return cls.model_construct(**values_of(row))
 
     @field_validator(*_CHOICES, mode="before")
     @classmethod
     def _in_any_case(cls, given: Any, info: ValidationInfo) -> Any:
         choices = get_args(_CHOICES[info.field_name or ""])
-        return next((each for each in choices if squashed(each) == squashed(given)), given)
+        return next((each for each in choices if squashed(each) == squashed(str(given))), given)
 
     @field_validator("start_at", "end_at", mode="before")
     @classmethod
@@ -139,6 +137,15 @@ class Definition(Camel):
     @classmethod
     def _may_be_one_text(cls, given: Any) -> Any:
         return channels_of(Row("", "", "", notify_channels=given)) if isinstance(given, str) else given
+
+
+_FIELDS = tuple(Definition.model_fields)
+
+
+def values_of(row: Row) -> dict[str, Any]:
+    values = {name: getattr(row, name, None) for name in _FIELDS}
+    values |= {name: parsed(values[name]) for name in ("starting_payload", "wake_configuration")}
+    return values | {"owner": row.owner_name or row.user_id, "notify_channels": channels_of(row)}
 
 
 def json_in(given: Any) -> Any:

@@ -123,6 +123,9 @@ def database_url(text: str) -> URL:
         url = sa.make_url(text.strip())
     except (sa.exc.ArgumentError, ValueError):
         raise Invalid("a database URL looks like postgresql://user@host/db or sqlite:///file.db") from None
+    if "@" in (url.host or ""):
+        # Or the rest of the password would be shown, as a host that cannot be found.
+        raise Invalid("in a database URL, write an @ in the password as %40")
     if url.get_backend_name() in ("postgres", "postgresql"):
         return url.set(drivername="postgresql+psycopg")
     return url

@@ -27,11 +27,12 @@ def _records(tx: Tx, select: sa.Executable) -> list[Record]:
 
 
 def checks(tx: Tx, routine_id: str, before: int | None, limit: int, *, context: bool = False) -> list[Record]:
-    """With `context`, also what each check saw and whether its wake was useful."""
+    """With `context`, also what each check saw."""
     columns = [column for column in check if context or column.name != "context"]
-    useful = sa.select(run.useful).where(run.id == check.run_id).scalar_subquery().label("useful")
     earlier = [] if before is None else [check.id < before]
-    select = sa.select(*columns, useful).where(check.routine_id == routine_id, *earlier)
+    select = sa.select(*columns, run.useful, run.status.label("run_status"))
+    select = select.outerjoin_from(routine_check, user_routine_run, run.id == check.run_id)
+    select = select.where(check.routine_id == routine_id, *earlier)
     return _records(tx, select.order_by(check.id.desc()).limit(limit))
 
 
@@ -84,6 +85,11 @@ def spend(tx: Tx, routine_id: str, since: datetime) -> Record:
     calls, tokens, cost = tx.run(sums.where(call.routine_id == routine_id, call.called_at > since)).one()
     wakes = tx.run(sa.select(count).where(run.routine_id == routine_id, run.created_at > since)).scalar_one()
     return {"wakes": wakes, "model_calls": calls, "tokens": int(tokens or 0), "cost_usd": cost or 0}
+
+
+def mean_cost(tx: Tx, routine_id: str, since: datetime) -> float:
+    mean = sa.select(sa.func.avg(run.cost_usd)).where(run.routine_id == routine_id, run.created_at > since)
+    return float(tx.run(mean.where(run.status == "Success")).scalar() or 0)
 
 
 def gate_quality(tx: Tx, routine_id: str | None, since: datetime, limit: int) -> list[Record]:

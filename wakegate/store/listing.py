@@ -121,3 +121,8 @@ def _chosen(selection: Selection, state: str | None) -> list[sa.ColumnElement[bo
     conditions = selection.conditions()
     chosen = [status.id.in_(sa.select(r.id).where(*conditions))] if conditions else []
     return [*chosen, status.state == state] if state else chosen
+
+
+def names_starting(tx: Tx, start: str) -> list[str]:
+    alike = sa.select(r.name).where(r.name.startswith(storable(start), autoescape=True))
+    return list(tx.run(alike.order_by(r.name).limit(200)).scalars())

@@ -1,0 +1,106 @@
+"""The commands for routines as files."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from wakegate.cli.options import Config, Json, Owner, Target
+
+_FILES = typer.Argument(metavar="FILE...", help="YAML, or JSON if it ends in .json; - reads standard input.")
+
+
+class Format(StrEnum):
+    YAML = "yaml"
+    JSON = "json"
+
+
+def apply(
+    files: Annotated[list[Path], _FILES],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would change, and stop.")] = False,
+    replace_state: Annotated[
+        bool, typer.Option("--replace-state", help="Let the file overwrite what agents have saved.")
+    ] = False,
+    as_json: Json = False,
+    config: Config = None,
+) -> None:
+    """Create or update routines, prompts and users from files, all or nothing."""
+    from wakegate.cli import screen, session
+    from wakegate.cli.views import outcomes
+    from wakegate.operations.files import applying
+    from wakegate.operations.files.bundle import read_files
+
+    with screen.progress("Reading"):
+        bundle = read_files(files)
+    with session.opened(config, create=not dry_run) as parts, screen.progress("Checking") as progress:
+        done = applying.apply(
+            parts,
+            bundle,
+            actor=session.actor(),
+            dry_run=dry_run,
+            replace_state=replace_state,
+            progress=progress,
+        )
+    (screen.json if as_json else outcomes.applied)(done)
+    if done.problems:
+        raise typer.Exit(1)
+
+
+def export(
+    routines: Annotated[
+        list[str] | None, typer.Argument(metavar="ROUTINE...", help="Names or ids. Default: all.")
+    ] = None,
+    target: Target = None,
+    owner: Owner = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: standard output.")
+    ] = None,
+    form: Annotated[
+        Format | None, typer.Option("--format", help="Default: by the file's name, or yaml.")
+    ] = None,
+    state: Annotated[bool, typer.Option(help="Include what agents have saved.")] = True,
+    as_json: Annotated[bool, typer.Option("--json", help="The same as --format json.")] = False,
+    config: Config = None,
+) -> None:
+    """Write routines, prompts and users in the form that apply reads."""
+    from wakegate.cli import screen, session
+    from wakegate.operations.files import exporting, formats
+
+    with session.opened(config) as parts, screen.progress("Exporting"):
+        found = exporting.export(parts, routines or (), target=target, owner=owner, state=state)
+        is_json = as_json or (form == Format.JSON if form else bool(output and formats.is_json(output)))
+        text = formats.to_json(found) if is_json else formats.to_yaml(found)
+    if output:
+        output.write_text(text, encoding="utf-8")
+    else:
+        screen.document(text)
+
+
+def validate(
+    files: Annotated[list[Path] | None, _FILES] = None, as_json: Json = False, config: Config = None
+) -> None:
+    """Check the settings, and the stored routines or files. Exits 1 on a problem."""
+    from wakegate.cli import screen, session
+    from wakegate.cli.views import outcomes
+    from wakegate.operations import validating
+    from wakegate.operations.files.applying import validate_bundle
+    from wakegate.operations.files.bundle import read_files
+
+    with session.opened(config) as parts, screen.progress("Checking") as progress:
+        found = (
+            validate_bundle(parts, read_files(files), progress)
+            if files
+            else validating.validate(parts, progress)
+        )
+    (screen.json if as_json else outcomes.validated)(found)
+    if found.problems:
+        raise typer.Exit(1)
+
+
+def schema(as_json: Annotated[bool, typer.Option("--json", hidden=True)] = True) -> None:
+    """Print the JSON Schema of the wake configuration."""
+    from wakegate.operations.files.formats import to_json
+    from wakegate.operations.schema import configuration_schema
+
+    typer.echo(to_json(configuration_schema()), nl=False)

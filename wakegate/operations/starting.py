@@ -1,0 +1,156 @@
+"""A first settings file."""
+
+import json
+import os
+import secrets
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from wakegate.operations.results import Result
+from wakegate.routine.errors import Conflict, Invalid, did_you_mean
+from wakegate.store import schema
+from wakegate.store.database import SCHEMA, Store, database_url
+from wakegate.watch.errors import SourceError
+from wakegate.watch.sources.source import list_tables
+from wakegate.watch.sources.table import Table, pick
+
+_SOURCE = "app"
+_SETTINGS = """\
+# wakegate's settings. Any key can also come from the environment, as WAKEGATE_DATABASE_URL does.
+# Secrets, hosts and commands belong here; routines only refer to them by name.
+
+# Where routines and their history are kept: SQLite for one process, or postgresql://user@host/db.
+database_url = {database_url}
+
+# The console, the API and /metrics. The token is an administrator's.
+listen = "127.0.0.1:9464"
+api_token = "{api_token}"
+
+# Whom routines wake: target_id = "hello". A command gets the wake as JSON on its standard input.
+[agents.hello]
+kind = "command"
+argv = ["echo", "hello from wakegate"]
+
+# [agents.triage]
+# kind = "http"
+# url = "https://agents.example.com/triage"
+
+# For tiers 2 and 3, and for prompts.
+# [models.default]
+# model = "openai-chat:some-model"
+# base_url = "http://127.0.0.1:8081/v1"
+{source}
+# The tables that routines may watch. Add columns = [...] to hide the others.
+{entities}"""
+_EXAMPLE = '# [entities.tickets]\n# table = "tickets"\n'
+
+
+class Started(Result):
+    path: str
+    entities: list[str]
+    offered: int
+
+
+def require_absent(path: Path) -> None:
+    if os.path.lexists(path):
+        raise Conflict(f"{path} exists, and is left as it is; name another file with --config")
+
+
+def tables_of(url: str | None, *, is_store: bool) -> dict[str, Table]:
+    """A database's tables but for wakegate's own, each under the name that its entity would have."""
+    if not url:
+        return {}
+    parsed = database_url(url)
+    backend = parsed.get_backend_name()
+    if is_store and backend not in ("postgresql", "sqlite"):
+        raise Invalid("the store is PostgreSQL or SQLite; to watch another database, give it as --source-url")
+    if is_store and backend == "sqlite" and not Path(parsed.database or "").exists():
+        return {}
+    try:
+        tables = [each for each in list_tables(url) if each.schema != SCHEMA or backend != "postgresql"]
+    except SourceError as error:
+        raise Invalid(f"the database's tables cannot be read: {error}") from None
+    if backend == "mysql" and parsed.database:
+        tables = [each for each in tables if each.schema == parsed.database]
+    if backend == "sqlite":
+        own = _own_tables() if any(each.name == schema.VERSION_TABLE for each in tables) else set()
+        tables = [each for each in tables if each.name not in own and not each.name.startswith("wakegate_")]
+    uses = Counter(each.name.casefold() for each in tables)
+    return {
+        each.name if uses[each.name.casefold()] == 1 else f"{each.schema}.{each.name}": each
+        for each in tables
+    }
+
+
+def _own_tables() -> set[str]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(Store(url := f"sqlite:///{folder}/new.db")) as store,
+    ):
+        schema.migrate(store)
+        return {each.name for each in list_tables(url)}
+
+
+def write_settings(
+    path: Path,
+    store_url: str | None,
+    source_url: str | None,
+    offered: Mapping[str, Table],
+    wanted: Sequence[str],
+) -> Started:
+    """The tables that are not `wanted` are written as comments: an entity lets every routine read its rows."""
+    if store_url:
+        Store(store_url).close()
+    chosen = list(dict.fromkeys(_chosen(name, offered) for name in wanted))
+    sections = [
+        _entity(name, offered[name], bool(source_url), name in chosen)
+        for name in dict.fromkeys([*chosen, *offered])
+    ]
+    text = _SETTINGS.format(
+        database_url=_quoted(store_url or "sqlite:///wakegate.db"),
+        api_token=secrets.token_urlsafe(32),
+        source=f"\n[sources.{_SOURCE}]\nurl = {_quoted(source_url)}\n" if source_url else "",
+        entities="\n".join(sections) or _EXAMPLE,
+    )
+    with open(path, "x", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(text)
+    return Started(path=str(path), entities=chosen, offered=len(offered) - len(chosen))
+
+
+def _chosen(wanted: str, offered: Mapping[str, Table]) -> str:
+    if not offered:
+        raise Invalid(
+            f'there is no table "{wanted}": give a database that has it as --database-url or --source-url'
+        )
+    found = pick(wanted, offered, str) or pick(
+        wanted, offered, lambda n: f"{offered[n].schema}.{offered[n].name}"
+    )
+    if not found:
+        raise Invalid(f'the database has no table "{wanted}" that can be read{did_you_mean(wanted, offered)}')
+    if not offered[found[0]].primary_key:
+        raise Invalid(f'"{wanted}" has no primary key: leave it out here, and give it a `key` in the file')
+    return found[0]
+
+
+def _entity(name: str, table: Table, has_source: bool, is_chosen: bool) -> str:
+    parts = (
+        each if each.isidentifier() else '"' + each.replace('"', '""') + '"'
+        for each in (table.schema, table.name)
+    )
+    key = name if name.isascii() and name.isidentifier() else _quoted(name)
+    lines = [f"[entities.{key}]", f"table = {_quoted('.'.join(parts))}"]
+    if has_source:
+        lines.append(f'source = "{_SOURCE}"')
+    if not table.primary_key:
+        lines.append(
+            f"key = [{_quoted(table.columns[0].name)}]  # it has no primary key: name unique columns"
+        )
+    return "".join(f"{'' if is_chosen else '# '}{line}\n" for line in lines)
+
+
+def _quoted(text: str) -> str:
+    """JSON's strings are TOML's, but for DEL."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
