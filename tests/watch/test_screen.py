@@ -183,10 +183,10 @@ GRAMMAR = {
         *("n = 1", "n IN (0, 2)", "2 = id", "{Status} = 'Requested'", "/* ' */ C", "C -- )\n"),
         *("N IN (SELECT task_id FROM notes)", "EXISTS (SELECT 1 FROM notes x WHERE x.task_id = tasks.n)"),
     ],
-    "N": ["n", "id", "tasks.n", "0", "1", "2", "2.5", "NULL", "N + N", "N - N", "N * N", "- N", "(N)", "N % 2",
-          "abs(N)", "length(S)", "coalesce(N, N)", "CASE WHEN C THEN N ELSE N END"],
-    "S": ["{Status}", "{Name}", "'Done'", "'%'", "'_o%'", "'it''s%'", "'%\\\\%'", "'%:x'", "'-- ;'", "lower(S)",
-          "substr(S, 2)", "trim(S)", "nullif(S, S)"],
+    "N": ["n", "id", "tasks.n", "0", "1", "2", "2.5", "NULL", "N + N", "N - N", "N * N", "- N", "(N)",
+          "N % 2", "abs(N)", "length(S)", "coalesce(N, N)", "CASE WHEN C THEN N ELSE N END"],
+    "S": ["{Status}", "{Name}", "'Done'", "'%'", "'_o%'", "'it''s%'", "'%\\\\%'", "'%:x'", "'-- ;'",
+          "lower(S)", "substr(S, 2)", "trim(S)", "nullif(S, S)"],
 }  # fmt: skip
 NOISE = [
     "secret",

@@ -92,6 +92,16 @@ def polled(tx: Tx, entity: str) -> list[Standing]:
     return _standings(tx.run(_polled(), entity=entity.casefold()).all())
 
 
+def of_watches(tx: Tx, watch_ids: Collection[int], *, only_polled: bool = False) -> list[Standing]:
+    return _standings(tx.run(_of_watches(tx.postgres, only_polled), ids=watch_ids).all())
+
+
+@cache
+def _of_watches(postgres: bool, only_polled: bool) -> sa.Executable:
+    wanted = _select_standings().where(among(postgres, s.watch_id))
+    return wanted.where(_is_polled()) if only_polled else wanted
+
+
 def _standings(rows: Sequence[Any]) -> list[Standing]:
     return [Standing(row[0], row[1], row[2], Watch._make(row[3:])) for row in rows]
 

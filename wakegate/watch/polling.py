@@ -18,11 +18,16 @@ class Poller:
         self._failing: dict[str, float] = {}
         """For each routine whose last scan failed, when to poll for it again."""
 
-    def poll(self, entity_name: str) -> bool:
+    def poll(self, entity_name: str, watch_ids: Collection[int] | None = None) -> bool:
+        """With `watch_ids`, the entity's other watches are left out."""
         asked: set[str] = set()
 
         def load(tx: Tx) -> list[Standing]:
-            now, polled = time.monotonic(), subscriptions.polled(tx, entity_name)
+            now = time.monotonic()
+            if watch_ids is None:
+                polled = subscriptions.polled(tx, entity_name)
+            else:
+                polled = subscriptions.of_watches(tx, watch_ids, only_polled=True)
             due = [each for each in polled if self._failing.get(each.routine_id, 0) <= now]
             asked.update(each.routine_id for each in due)
             return due

@@ -1,21 +1,23 @@
 """Tier 0's one entrance: what changed in the watches of routines. Any thread may call it, at any time."""
 
-import time
 from collections.abc import Callable, Collection, Sequence
-from datetime import timedelta
 from functools import partial
 
 from wakegate.routine.errors import Invalid
 from wakegate.routine.finding import Finding
 from wakegate.routine.routine import Owner, Routine
 from wakegate.settings.root import Settings, named
-from wakegate.store import subscriptions, watch_pruning
+from wakegate.store import subscriptions
 from wakegate.store.database import Store
 from wakegate.watch import intake
+from wakegate.watch.capture.listener import Listener, listeners
+from wakegate.watch.capture.patrol import Patrol
 from wakegate.watch.capture.scanner import Capture
+from wakegate.watch.capture.upkeep import Upkeep
 from wakegate.watch.catalog import Catalog
 from wakegate.watch.entity import Entity
 from wakegate.watch.examination import examine
+from wakegate.watch.housekeeping import Housekeeper
 from wakegate.watch.look import Failure
 from wakegate.watch.looks import Looks
 from wakegate.watch.plan import plan
@@ -28,8 +30,6 @@ from wakegate.watch.watermark.scanner import Watermark
 
 __all__ = ["Reading", "Scan", "Tracker"]
 
-_PRUNE_SECONDS = 600
-
 
 class Tracker:
     def __init__(self, settings: Settings, store: Store) -> None:
@@ -40,9 +40,14 @@ class Tracker:
         self._scanners: dict[str, Scanner] = {"watermark": watermark, "capture": self._capture}
         self._scanning = Scanning(store, Looks(self._catalog), self._scanners)
         self._poller = Poller(self._scanning)
-        self._prune_at = 0.0
+        self._patrol = Patrol(self._catalog, self._capture)
+        self._upkeep = Upkeep(self._catalog, self._scanning, self._capture)
+        self._listeners: list[Listener] = []
+        self._housekeeper = Housekeeper(store, settings.retention.days)
 
     def close(self) -> None:
+        for listener in self._listeners:
+            listener.close()
         self._catalog.close()
 
     def verify(self, routine: Routine) -> None:
@@ -62,8 +67,12 @@ class Tracker:
     def screen(self, routine: Routine) -> None:
         """Verify, and try the filters and columns against the source. Raises Invalid or SourceError."""
         self.verify(routine)
-        for failure in intake.screen(self._scanning.looks, {routine.id: plan(routine, [])}).values():
+        for failure in self.screen_all([routine]).values():
             raise failure
+
+    def screen_all(self, routines: Sequence[Routine]) -> dict[str, Failure]:
+        """Of routines that are verified: the failure of each that has one."""
+        return intake.screen(self._scanning.looks, {each.id: plan(each, []) for each in routines})
 
     def subscribe(self, routines: Sequence[Routine]) -> dict[str, Failure]:
         """Take in new, edited or held routines, and take the baselines of new watches.
@@ -89,7 +98,8 @@ class Tracker:
 
     def poll(self, entity_name: str) -> bool:
         """Scan an entity's watches that have `onChange`. True if it asked for any check."""
-        return self._poller.poll(entity_name)
+        watch_ids = self._patrol.concerned(entity_name)
+        return watch_ids != set() and self._poller.poll(entity_name, watch_ids)
 
     def read(self, routines: Sequence[Routine]) -> dict[str, Reading]:
         """The net changes that scans have found since each routine's last verdict."""
@@ -103,17 +113,12 @@ class Tracker:
 
     def listen(self, callback: Callable[[str], None]) -> None:
         """Call back with the name of a captured entity soon after it is written, until `close`."""
+        self._listeners += listeners(self._catalog, callback)
 
     def keep_house(self) -> None:
         """One bounded step of removing what no routine needs any more."""
-        with self._store.begin() as tx:
-            watch_pruning.drop_subscriptions(tx)
-            watch_pruning.retire_watches(tx)
-        if time.monotonic() >= self._prune_at:
-            with self._store.begin() as tx:
-                before = tx.now - timedelta(days=self._settings.retention.days)
-                removed = watch_pruning.prune_changes(tx, before) or watch_pruning.compact_changes(tx, before)
-            self._prune_at = time.monotonic() + (0 if removed else _PRUNE_SECONDS)
+        self._housekeeper.step()
+        self._upkeep.keep_house()
 
     def describe(self, entity_name: str, owner: Owner | None = None) -> Entity:
         """An entity as this owner's routines see it: its `name`, `columns` and `key`."""
@@ -121,4 +126,4 @@ class Tracker:
             return entity
 
     def examine(self) -> list[Finding]:
-        return examine(self._catalog, self._store)
+        return examine(self._catalog, self._store) + self._upkeep.examine()

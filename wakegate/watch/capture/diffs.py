@@ -31,7 +31,7 @@ def fingerprints(
     before: Version | None, after: Version | None, steps: Sequence[Version], watched: Collection[str] | None
 ) -> tuple[str | None, str | None]:
     """Equal when the watched columns are. A column that the table gained or lost meanwhile is no change."""
-    old, new = before and before.values, after and after.values
+    old, new = before.values if before else None, after.values if after else None
     if old and new and old.keys() != new.keys():
         # Each column's first and last known value.
         old = {name: value for e in reversed(steps) if e.sign < 0 for name, value in e.values.items()} | old

@@ -46,12 +46,14 @@ class History:
 def histories(versions: Iterable[Version], positions: Collection[Position]) -> Iterator[History]:
     for key, group in groupby(versions, attrgetter("key")):
         history = History(key, [])
-        kept = history.versions
+        kept, joined = history.versions, (0, 0)
         for version in group:
             if len(kept) >= _KEPT_WHOLE and _is_passing(kept[-1], version, positions):
-                kept.pop()
+                joined = (version.write, kept.pop().write)
                 history.merged += 1
             else:
+                if version.write == joined[0]:
+                    version.write = joined[1]
                 kept.append(version)
         yield history
 

@@ -15,7 +15,7 @@ from wakegate.watch.sources.table import Column
 READ_SECONDS = 600
 
 Continuity = Literal["whole", "doubtful", "lost"]
-"""Whether the log holds all that happened since a position. If doubtful, rows may have come or gone in bulk."""
+"""Whether the log holds all that happened since a position. Doubtful: rows may have come or gone in bulk."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,14 +77,15 @@ class Version:
 class Log(ABC):
     """Making one checks the triggers, and raises SourceError unless they are all in force."""
 
+    PRUNED_AT_ONCE = 50_000
+
     now: Position
     exact: Mapping[str, Literal["integer", "text", "uuid"]]
     """The columns whose logged values Python compares as the database does."""
     unlogged: frozenset[str] = frozenset()
     bypasses_policies = False
     """The log shows rows that the reader's row-level security hides."""
-    notes: Sequence[str] = ()
-    """What `wakegate migrate` would improve."""
+    is_read_only = False
     table: str
     """The log's own, as SQL."""
 
@@ -105,6 +106,10 @@ class Log(ABC):
     def arrivals(self, since: Position) -> tuple[str | None, bool]:
         """A condition for the rows in partitions that came since, and whether any partition went."""
         return None, False
+
+    @abstractmethod
+    def warnings(self) -> Iterator[tuple[str, str]]:
+        """What works less well than it could, each with its mend."""
 
     @abstractmethod
     def backlog(self) -> tuple[int, float]:

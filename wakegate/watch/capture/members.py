@@ -93,9 +93,10 @@ class Members:
             verdicts.ask({plan.condition: {each for n in nets.values() for each in (*n.before, *n.after)}})
         if plan.condition in verdicts.failed or plan.condition not in verdicts.met:
             return pairs
+        met = verdicts.met[plan.condition]
 
         def is_their_doing(change: Change, net: Net) -> bool:
-            was_in, is_in = (not verdicts.met[plan.condition].isdisjoint(side) for side in net[:2])
+            was_in, is_in = (any(each in met and plan.admits(each) for each in side) for side in net[:2])
             if change.before is not None and change.after is not None:
                 return bool(net.steps)
             return (was_in, is_in) == (change.before is not None, change.after is not None)

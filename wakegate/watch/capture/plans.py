@@ -36,7 +36,7 @@ class Plan:
     """From this saved state up to this position, nothing changed. It spares the store a write."""
 
     def admits(self, version: Version) -> bool:
-        return self.column is None or _routed(version, self.column) in self.values
+        return self.column is None or version.values.get(self.column) in self.values
 
 
 @dataclass(eq=False)
@@ -47,6 +47,7 @@ class Plans:
     exact: Mapping[str, str]
     by_spec: dict[str, Plan] = field(default_factory=dict)
     unanchored: list[Plan] = field(default_factory=list)
+    by_members: list[Plan] = field(default_factory=list)
     _index: dict[str, dict[Hashable, list[Plan]]] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -63,13 +64,26 @@ class Plans:
                     self.by_spec[match.watch.spec_text] = plan
 
     def anchored_on(self, versions: Sequence[Version]) -> Iterator[Plan]:
-        for column, by_value in tuple(self._index.items()):
-            for value in {_routed(each, column) for each in versions}:
-                yield from by_value.get(value, ())
+        for column in self.anchor_columns:
+            yield from self.anchored_at(column, (each.values.get(column) for each in versions))
+
+    @property
+    def anchor_columns(self) -> Sequence[str]:
+        return tuple(self._index)
+
+    def anchored_at(self, column: str, values: Iterable[object]) -> Iterator[Plan]:
+        for value in {each for each in values if isinstance(each, int | str)}:
+            yield from self._index[column].get(value, ())
+
+    def only(self, specs: Collection[str]) -> "Plans":
+        kept = Plans(self.entity, self.exact, {s: p for s, p in tuple(self.by_spec.items()) if s in specs})
+        for plan in kept.by_spec.values():
+            kept._file(plan)
+        return kept
 
     def _file(self, plan: Plan) -> None:
         if plan.column is None:
-            self.unanchored.append(plan)
+            (self.by_members if plan.reads_members else self.unanchored).append(plan)
             return
         by_value = self._index.setdefault(plan.column, {})
         for value in plan.values:
@@ -114,8 +128,3 @@ def _value(kind: str, literal: str) -> Hashable:
         raise ValueError(literal)
     text = literal[1:-1].replace("''", "'")
     return str(uuid.UUID(text)) if kind == "uuid" else text
-
-
-def _routed(version: Version, column: str) -> Hashable:
-    value = version.values.get(column)
-    return value if isinstance(value, int | str) else None

@@ -1,10 +1,12 @@
 """Reading PostgreSQL's change log, by transaction snapshot."""
 
 import json
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
+from wakegate.watch.capture.listener import hindrance
 from wakegate.watch.capture.log import (
     READ_SECONDS,
     Continuity,
@@ -15,16 +17,15 @@ from wakegate.watch.capture.log import (
     not_in_force,
 )
 from wakegate.watch.capture.naming import literal, quoted, slug
-from wakegate.watch.capture.postgres_triggers import TREE, Names
+from wakegate.watch.capture.postgres_triggers import OWNER, TREE, Names
 from wakegate.watch.entity import Entity, digest
 from wakegate.watch.errors import QueryError, SourceError
 from wakegate.watch.matching import NUMBER
 from wakegate.watch.sources.source import Snapshot
 from wakegate.watch.sources.table import ALIAS, Column
 from wakegate.watch.spool import Spool
-from wakegate.watch.values import from_json
+from wakegate.watch.values import MAX_DEPTH, from_json, nested
 
-_PRUNED_AT_ONCE = 50_000
 _WITNESS = "txid || ' ' || extract(epoch FROM written_at)"
 
 # It runs in every scan, and subqueries are planned several times faster than joins.
@@ -80,7 +81,9 @@ class PostgresLog(Log):
             if "permission denied" in str(error):
                 raise SourceError(f"{error}; grant wakegate SELECT and DELETE on {self.table}") from None
             raise not_in_force(str(error)) from None
-        seen, clock, self._is_replica, self.bypasses_policies, log, function, on_truncate, witness = state[:8]
+        seen, clock, self.is_read_only, self.bypasses_policies, log, function, on_truncate, witness = state[
+            :8
+        ]
         root, *self._partitions = parts = [_Part(*each) for each in state[8]]
         self._attributes = [_Attribute(*each) for each in state[9]]
         if on_truncate != "A" or not all(part.trigger and part.file for part in parts):
@@ -106,7 +109,7 @@ class PostgresLog(Log):
 
     def _continuity(self, since: Position, standing: Collection[str]) -> Continuity:
         is_ahead = since.is_after(self.now)
-        if is_ahead and self._is_replica:
+        if is_ahead and self.is_read_only:
             raise SourceError("the replica is behind what was already read; it has to catch up first")
         if is_ahead or since.triggers != self.now.triggers or since.witness not in standing:
             return "lost"
@@ -123,18 +126,19 @@ class PostgresLog(Log):
             return
         parts = [f"image -> {literal(column.name)}" for column in self.entity.key]
         key = f"jsonb_build_array({', '.join(parts)})" if len(parts) > 1 else parts[0]
+        listed = ",".join(map(str, still_open))
         rows: Spool[Any] = Spool()
         # An entry restored from a dump bears another server's txid, later than its own row's xmin.
         query = f"""SELECT coalesce(({key})::text, 'null') COLLATE "C", id, txid::text::bigint, sign, actor,
                 image::text
             FROM {self.table}, LATERAL (VALUES (-1, old_row), (1, new_row)) sides (sign, image)
-            WHERE (txid >= '{start}' AND txid < '{end}' OR txid = ANY ('{{{",".join(map(str, still_open))}}}'))
+            WHERE (txid >= '{start}' AND txid < '{end}' OR txid = ANY ('{{{listed}}}'))
                 AND age(xmin) <= age(xid(txid)) AND image IS NOT NULL
             ORDER BY 1, 2, 4"""
         with self._as_reader():
             rows.extend(self.snapshot.stream(query, READ_SECONDS))
         for row_key, write, stamp, sign, actor, image in rows:
-            yield Version(row_key, write, stamp, sign, actor, from_json(image), image)
+            yield Version(row_key, write, stamp, sign, actor, _values(image), image)
 
     def relation(self, versions: Sequence[Version], columns: Collection[Column]) -> str:
         collations = {each.name: f" COLLATE {each.collation}" for each in self._attributes if each.collation}
@@ -152,6 +156,28 @@ class PostgresLog(Log):
         new = [p.oid for p in self._partitions if (self.now.horizon - int(p.joined or 0)) % 2**32 in recent]
         some_went = int(since.shape.split()[0]) + len(new) > len(self._partitions) + 1
         return f"{ALIAS}.tableoid IN ({', '.join(new)})" if new else None, some_went
+
+    def warnings(self) -> Iterator[tuple[str, str]]:
+        [(may_prune, is_too_strong)] = (
+            self.snapshot.rows(f"""SELECT has_table_privilege('{self.table}', 'DELETE'),
+            rolsuper OR rolcanlogin
+                OR has_any_column_privilege(r.oid, {literal(self.entity.sql)}, 'SELECT, UPDATE')
+            FROM pg_proc p JOIN pg_roles r ON r.oid = proowner WHERE p.oid = '{self.table}_write'::regproc""")
+        )
+        if self.is_read_only:
+            yield "the log cannot be pruned through a read replica", "prune it on the primary, on a schedule"
+        elif not may_prune:
+            yield "wakegate may not prune the log", f"grant it DELETE on {self.table}"
+        if is_too_strong:
+            mend = f"ALTER FUNCTION {self.table}_write OWNER TO {OWNER}, a role with no other rights"
+            yield "the triggers' function runs with more rights than it needs", mend
+        if self.entity.settings.notify and (cause := hindrance(self.snapshot.connection)):
+            yield (
+                f"writes are noticed only by polling, as {cause}",
+                "connect directly, or set `notify = false`",
+            )
+        if self.bypasses_policies:
+            yield "row-level security binds wakegate's own user, so every check reads the rows", "exempt it"
 
     def backlog(self) -> tuple[int, float]:
         [(count, age)] = self.snapshot.rows(f"""SELECT
@@ -171,16 +197,17 @@ class PostgresLog(Log):
         if any(self.now.taken_at - each.taken_at > longest for each in positions):
             bounds.append(newest(settled, longest))
         return f"""DELETE FROM {self.table} WHERE ctid = ANY (ARRAY(SELECT ctid FROM {self.table}
-            WHERE txid < greatest({", ".join(bounds)}) ORDER BY txid LIMIT {_PRUNED_AT_ONCE}))"""
+            WHERE txid < greatest({", ".join(bounds)}) ORDER BY txid LIMIT {self.PRUNED_AT_ONCE}))"""
 
     def _standing(self, witnesses: set[str]) -> set[str]:
         older = [each for each in witnesses if each and each != self.now.witness]
         if not older:
             return {self.now.witness}
+        query = f"""SELECT given FROM unnest(ARRAY[{", ".join(map(literal, older))}]) given
+            WHERE given = (SELECT {_WITNESS} FROM {self.table}
+                WHERE txid >= split_part(given, ' ', 1)::xid8 ORDER BY txid LIMIT 1)"""
         with self._as_reader():
-            found = self.snapshot.rows(f"""SELECT given FROM unnest(ARRAY[{", ".join(map(literal, older))}]) given
-                WHERE given = (SELECT {_WITNESS} FROM {self.table}
-                    WHERE txid >= split_part(given, ' ', 1)::xid8 ORDER BY txid LIMIT 1)""")
+            found = self.snapshot.rows(query)
         return {self.now.witness, *(row[0] for row in found)}
 
     def _check_function(self, body_hash: str, comment: str | None) -> None:
@@ -211,3 +238,17 @@ class PostgresLog(Log):
         yield
         if self.snapshot.role:
             self.snapshot.connection.execute(f"SET LOCAL ROLE {quoted(self.snapshot.role)}")
+
+
+def _values(image: str) -> dict[str, Any]:
+    if image.count("[") + image.count("{") <= MAX_DEPTH:
+        return dict(from_json(image))
+    # Each column apart, so that one whose JSON is too deep to parse can stay text.
+    values, depth, start = {}, 0, 1
+    for found in re.finditer(r'"(?:[^"\\]|\\.)*"|([][{},])', image):
+        depth += (found[1] in ("[", "{")) - (found[1] in ("]", "}"))
+        if depth == 0 or (depth, found[1]) == (1, ","):
+            member = image[start : found.start()].lstrip()
+            name, end = json.JSONDecoder().raw_decode(member)
+            values[name], start = nested(member[end + 2 :]), found.end()
+    return values

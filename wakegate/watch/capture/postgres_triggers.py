@@ -178,7 +178,7 @@ def _functions(snapshot: Snapshot, entity: Entity, names: Names) -> list[str]:
         "was": literal(was),
     }
     bodies = [template.format(**parts) for template in (_AS_JSON, _ON_TRUNCATE, _ON_WRITE)]
-    seal = json.dumps([md5(bodies[2].encode(), usedforsecurity=False).hexdigest(), declared])
+    seal = json.dumps([_hash(bodies[2]), declared])
     found = snapshot.rows(f"""SELECT prosrc, obj_description(oid, 'pg_proc') FROM pg_proc
         WHERE pronamespace = to_regnamespace('{SCHEMA}') AND proname ^@ 'capture_{name}_' ORDER BY proname""")
     if [row[0] for row in found] == bodies and found[2][1] == seal:
@@ -205,6 +205,18 @@ END $$""",
     ]
 
 
+def _hash(body: str) -> str:
+    return md5(body.encode(), usedforsecurity=False).hexdigest()
+
+
+def _was_edited(snapshot: Snapshot, names: Names) -> bool:
+    return bool(
+        snapshot.rows(f"""SELECT 1 FROM pg_proc WHERE pronamespace = to_regnamespace('{SCHEMA}')
+            AND '{SCHEMA}.' || proname = '{names.log}_write'
+            AND strpos(coalesce(obj_description(oid, 'pg_proc'), ''), md5(prosrc)) = 0""")
+    )
+
+
 def _triggers(snapshot: Snapshot, entity: Entity, names: Names) -> list[str]:
     tree = snapshot.rows(f"""WITH {TREE.format(table=literal(entity.sql))}
         SELECT format('%I.%I', nspname, relname), relkind, relispartition AND joined IS NOT NULL
@@ -215,6 +227,10 @@ def _triggers(snapshot: Snapshot, entity: Entity, names: Names) -> list[str]:
         WHERE tgname IN ('{names.on_write}', '{names.on_truncate}')""")
     statements = _strays(found, {row[0] for row in tree})
     enabled = {(table, trigger): state for table, trigger, state, _ in found}
+    if enabled.get((tree[0][0], names.on_write)) and _was_edited(snapshot, names):
+        # Writes may have gone unlogged, and a trigger that has been off tells the readers so.
+        statements.append(f"ALTER TABLE {tree[0][0]} DISABLE TRIGGER {names.on_write}")
+        enabled = {place: "D" if place[1] == names.on_write else state for place, state in enabled.items()}
     for table, kind, is_partition in tree:
         if kind == "f":
             raise Invalid(f'entity "{entity.name}": no trigger sees writes to the foreign table {table}')

@@ -1,6 +1,6 @@
 """Finding changes in the log. A watch keeps a position and a count, and no list of its members."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from wakegate.store.watches import Watch
@@ -15,7 +15,7 @@ from wakegate.watch.scanner import Outcome, Scanner
 
 LAG_SECONDS = 60
 """How far a quiet watch's saved position may fall behind."""
-_LAG_SECONDS_A_WATCH = 0.05
+_WATCHES_A_LAG = 1000
 """Moving them all is a write for each, so the more there are, the less often it is done."""
 
 
@@ -23,32 +23,38 @@ class Capture:
     def __init__(self, watermark: Scanner) -> None:
         self._watermark = watermark
         self.plans: dict[tuple[str, str | None], Plans] = {}
-        """By the entity's name and the role."""
+        """By the entity's case-folded name and the role."""
 
     def scan(self, look: Look, watches: Sequence[Watch]) -> Iterator[Outcome]:
         log = open_log(look.snapshot, look.entity)
-        plans = self.plans_for(log)
+        plans = self._plans_for(log)
         plans.learn(look, log, watches)
-        lag = self.lag_seconds(len(plans.by_spec))
-        logged, by_members, known = {}, {}, plans.by_spec
+        lag = self.lag_seconds(look.entity.name)
+        logged: dict[Plan, Watch] = {}
+        by_members: dict[Plan, Watch] = {}
         for watch in watches:
-            if plan := known.get(watch.spec_text):
+            if plan := plans.by_spec.get(watch.spec_text):
                 plan.watch_id = watch.id
                 (by_members if plan.reads_members or log.bypasses_policies else logged)[plan] = watch
         yield from _Scan(look, log, plans, logged, lag).run()
         if by_members:
             yield from Members(look, log, self._watermark, lag).scan(by_members)
 
-    def plans_for(self, log: Log) -> Plans:
-        place = (log.entity.name, log.entity.role)
+    def _plans_for(self, log: Log) -> Plans:
+        place = (log.entity.name.casefold(), log.entity.role)
         plans = self.plans.get(place)
         if plans is None or plans.entity is not log.entity or plans.exact != log.exact:
             plans = self.plans[place] = Plans(log.entity, log.exact)
         return plans
 
-    @staticmethod
-    def lag_seconds(watch_count: int) -> float:
-        return LAG_SECONDS + _LAG_SECONDS_A_WATCH * watch_count
+    def lag_seconds(self, entity_name: str) -> float:
+        plans = self.plans.get((entity_name.casefold(), None))
+        return LAG_SECONDS * (1 + (len(plans.by_spec) if plans else 0) // _WATCHES_A_LAG)
+
+    def forget_all_but(self, entity_name: str, specs: Collection[str]) -> None:
+        for place, plans in tuple(self.plans.items()):
+            if place[0] == entity_name.casefold() and not all(each in specs for each in tuple(plans.by_spec)):
+                self.plans[place] = plans.only(specs)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import groupby
 
 import sqlglot
-from sqlglot.tokens import TokenType
+from sqlglot.tokenizer_core import TokenType
 
 from wakegate.watch.capture.naming import literal, quoted
 from wakegate.watch.entity import Entity

@@ -23,7 +23,6 @@ from wakegate.watch.sources.source import Snapshot
 from wakegate.watch.sources.table import ALIAS, Column
 from wakegate.watch.spool import Spool
 
-_PRUNED_AT_ONCE = 50_000
 _SIGNS = {"inserted": 1, "new": 1, "old": -1, "deleted": -1, "maybe": 0}
 
 
@@ -38,9 +37,6 @@ class SqliteLog(Log):
         self.unlogged = frozenset(each.name for each in logged_columns(entity)) - self._slots.keys()
         if missing := [each.name for each in entity.key if each.name in self.unlogged]:
             raise not_in_force(f'the triggers do not log the key "{missing[0]}"')
-        self.notes = [f'the column "{name}" is not logged' for name in sorted(self.unlogged)]
-        if not found.sees_replace:
-            self.notes.append("the unique indexes have changed since the triggers were made")
         self.exact = {
             column.name: column.kind
             for column in entity.columns
@@ -102,8 +98,15 @@ class SqliteLog(Log):
 
     def relation(self, versions: Sequence[Version], columns: Collection[Column]) -> str:
         named = self._named([each.name for each in columns or self.entity.key])
-        return f"""SELECT wanted.key + 1 AS {NUMBER}, {named} FROM json_each('{[e.place for e in versions]}') wanted
+        return f"""SELECT wanted.key + 1 AS {NUMBER}, {named}
+            FROM json_each('{[each.place for each in versions]}') wanted
             CROSS JOIN {self.table} ON {self.table}.id = wanted.value"""
+
+    def warnings(self) -> Iterator[tuple[str, str]]:
+        for name in sorted(self.unlogged):
+            yield f'"{name}" is not logged, so every update counts as a change', "run `wakegate migrate`"
+        if not self._sees_replace:
+            yield "a unique index is newer than the triggers, so scans count rows", "run `wakegate migrate`"
 
     def backlog(self) -> tuple[int, float]:
         oldest = f"SELECT written_at FROM {self.table} ORDER BY id LIMIT 1 OFFSET 1"
@@ -116,7 +119,7 @@ class SqliteLog(Log):
         needed = min(each.horizon - 1 for each in (self.now, *positions))
         older = "written_at <= julianday('now') - {} / 86400.0".format
         return f"""DELETE FROM {self.table} WHERE id < (SELECT max(id) FROM
-            (SELECT id, written_at FROM {self.table} ORDER BY id LIMIT {_PRUNED_AT_ONCE})
+            (SELECT id, written_at FROM {self.table} ORDER BY id LIMIT {self.PRUNED_AT_ONCE})
             WHERE id <= {needed} AND {older(grace)} OR {older(longest)})"""
 
     def _named(self, names: Sequence[str]) -> str:

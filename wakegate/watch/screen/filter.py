@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from sqlglot import Dialect, ParseError, exp
-from sqlglot.tokens import Token
+from sqlglot.tokenizer_core import Token
 
 from wakegate.routine.errors import Invalid
 from wakegate.watch.entity import Entity

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from sqlglot.tokens import Token, TokenType
+from sqlglot.tokenizer_core import Token, TokenType
 
 from wakegate.routine.errors import Invalid, did_you_mean
 from wakegate.watch.screen.vocabulary import CLOCK_WORDS, TAKES_A_UNIT, Vocabulary

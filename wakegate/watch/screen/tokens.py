@@ -4,7 +4,7 @@ import re
 from itertools import pairwise
 
 from sqlglot import Dialect, TokenError
-from sqlglot.tokens import Token, TokenType
+from sqlglot.tokenizer_core import Token, TokenType
 
 from wakegate.routine.errors import Invalid
 from wakegate.watch.screen.vocabulary import CLOCK_SYNONYMS

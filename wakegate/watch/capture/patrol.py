@@ -1,0 +1,54 @@
+"""Narrows a poll to the watches that the latest writes may concern, so that it need not load them all."""
+
+import time
+from dataclasses import dataclass
+
+from wakegate.watch.capture.glance import glance
+from wakegate.watch.capture.scanner import Capture
+from wakegate.watch.catalog import Catalog
+from wakegate.watch.errors import SourceError
+
+FEW_WATCHES = 200
+_MOST_WRITES = 2000
+_SECONDS_A_WATCH, _LONGEST_SECONDS = 0.002, 120
+
+
+@dataclass(frozen=True, slots=True)
+class _Round:
+    seen: str
+    began: float
+    """When all the watches were last polled."""
+
+
+class Patrol:
+    """The next full poll finds what it overlooks, such as a dropped trigger or another replica's watch."""
+
+    def __init__(self, catalog: Catalog, capture: Capture) -> None:
+        self._catalog, self._capture = catalog, capture
+        self._rounds: dict[str, _Round] = {}
+
+    def concerned(self, entity_name: str) -> set[int] | None:
+        """The ids of the watches to poll, or None for all of them."""
+        name = entity_name.casefold()
+        known = {role: each for (own, role), each in tuple(self._capture.plans.items()) if own == name}
+        plans, last = known.get(None), self._rounds.pop(name, None)
+        if plans is None or len(plans.by_spec) <= FEW_WATCHES or plans.entity.dialect.name != "postgres":
+            return None
+        columns, now = plans.anchor_columns, time.monotonic()
+        try:
+            with self._catalog.source(name).connect() as connection:
+                seen, entries = glance(connection, name, last.seen if last else None, columns, _MOST_WRITES)
+        except SourceError:
+            return None
+        rest = min(_SECONDS_A_WATCH * len(plans.by_spec), _LONGEST_SECONDS)
+        if last is None or now > last.began + rest or len(entries) == _MOST_WRITES:
+            self._rounds[name] = _Round(seen, now)
+            return None
+        self._rounds[name] = _Round(seen, last.began)
+        found = [plan for each in known.values() for plan in each.by_members]
+        found += plans.unanchored if entries else ()
+        for place, column in enumerate(columns):
+            found += plans.anchored_at(
+                column, (v for each in entries for v in each[2 * place : 2 * place + 2])
+            )
+        return {plan.watch_id for plan in found}
