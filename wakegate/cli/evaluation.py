@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from wakegate.cli.options import Config, Json
+
 if TYPE_CHECKING:
     from wakegate.operations.evaluation import Evaluation, Rates
 
@@ -15,32 +17,29 @@ def evaluate(
     recall: Annotated[
         float, typer.Option(min=0, max=1, help="The recall that the threshold must meet.")
     ] = 0.95,
-    config: Annotated[Path | None, typer.Option("--config", "-c", help="The settings file.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    config: Config = None,
+    as_json: Json = False,
 ) -> None:
     """Score a tier 2 question or a tier 3 prompt on labelled cases."""
     import asyncio
-    from contextlib import closing
 
-    from wakegate.daemon import logs
-    from wakegate.llm.models import Models
+    from wakegate.cli import screen
+    from wakegate.cli.session import opened
     from wakegate.operations import evaluation
-    from wakegate.settings.load import load_settings
-    from wakegate.store.database import Store
-    from wakegate.store.schema import require_current
 
-    async def score(models: Models) -> "Evaluation":
+    async def score() -> "Evaluation":
         try:
-            return await evaluation.evaluate(models, examples, model, recall)
+            return await evaluation.evaluate(parts.models, examples, model, recall)
         finally:
-            await models.close()
+            await parts.models.close()
 
-    logs.configure("error")
-    examples, settings = evaluation.read_examples(file), load_settings(config)
-    with closing(Store(settings.database_url.get_secret_value())) as store:
-        require_current(store)
-        found = asyncio.run(score(Models(settings, store)))
-    typer.echo(found.model_dump_json(indent=2) if as_json else "\n".join(_lines(found, recall)))
+    examples = evaluation.read_examples(file)
+    with opened(config) as parts:
+        found = asyncio.run(score())
+    if as_json:
+        screen.json(found)
+    else:
+        screen.say("\n".join(_lines(found, recall)))
     raise typer.Exit(1 if found.errors else 0)
 
 

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
     from wakegate.llm.client import Client
     from wakegate.llm.script import Script
 
-_TIER3_TASK = 'Should the agent be woken now? Reply in JSON: {"reason":"briefly","shouldWake":true/false}'
+_TIER3_TASK = (
+    'Should the agent be woken now? Reply in JSON, with a short "reason" and a boolean "shouldWake".'
+)
 _TIER3_SCHEMA = object_schema(reason={"type": "string"}, shouldWake={"type": "boolean"})
 
 
@@ -71,7 +73,7 @@ class DecisionJudge:
             task = f'Options: {compact(self._options)}\nReply in JSON: {{"choice":"an option\'s key"}}'
             schema = object_schema(choice={"type": "string", "enum": list(self._options)})
         else:
-            task = "Reply in JSON: likelihood of yes, 0-100."
+            task = 'Reply in JSON, with the "likelihood" of yes, 0-100.'
             schema = object_schema(likelihood={"type": "integer"})
         return Request(f"{self._question}\n{WARNING} {task}", (page.text,), schema)
 

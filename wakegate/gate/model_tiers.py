@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
+import structlog
+
 from wakegate.gate.climb import Climb
 from wakegate.gate.hearing import Hearing, hear
 from wakegate.gate.judges import DecisionJudge, Judge, PromptJudge
@@ -16,6 +18,8 @@ from wakegate.routine.errors import Invalid
 from wakegate.routine.routine import Routine
 from wakegate.routine.verdict import Step, Tier, Verdict
 
+log = structlog.get_logger()
+
 TIER_SECONDS = 900
 _KEYS: dict[Tier, str] = {"Tier2": "tier2Decision", "Tier3": "tier3WakePromptId"}
 
@@ -25,8 +29,10 @@ class ModelTiers:
         self._models = models
 
     def verify(self, routine: Routine) -> None:
-        for tier in _tiers(routine.config.wake_gate):
-            self.judge(tier, routine)
+        self.judges(routine)
+
+    def judges(self, routine: Routine) -> list[Judge]:
+        return [self.judge(tier, routine) for tier in _tiers(routine.config.wake_gate)]
 
     def judge(self, tier: Tier, routine: Routine, model: str | None = None) -> Judge:
         """It may read the store and import libraries, so use a thread."""
@@ -79,6 +85,12 @@ class ModelTiers:
             raise ModelFailed(f"timed out: no verdict in {TIER_SECONDS} s") from None
         except Invalid as error:
             raise ModelFailed(str(error)) from None
+        except (ModelFailed, OverBudget):
+            raise
+        except Exception as error:
+            # Left to rise, it would be tried for ever and never show on the routine.
+            log.exception("tier_failed", routine=climb.context.routine.name, tier=tier)
+            raise ModelFailed(f"wakegate failed here ({type(error).__name__}); see its log") from None
         finally:
             climb.tokens += bill.tokens
             climb.cost += bill.cost

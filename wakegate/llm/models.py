@@ -50,7 +50,14 @@ class Models:
 
     async def for_agent(self, chain: Chain, bill: Bill, tuning: Tuning) -> "Model":
         """For a pydantic-ai Agent, whose run then raises OverBudget, ModelFailed or a group of those."""
-        clients = [(await self._client(link), link) for link in chain.links]
+        clients, failures = [], []
+        for link in chain.links:
+            try:
+                clients.append((await self._client(link), link))
+            except ModelFailed as failure:
+                failures.append(failure)
+        if not clients:
+            raise merged(failures)
         from wakegate.llm.client import Metered, in_turn
 
         return in_turn([Metered(client, link, bill, tuning) for client, link in clients])

@@ -14,7 +14,8 @@ def cost_of(model: ModelSettings, usage: "Usage | RequestUsage") -> float | None
     from genai_prices import calc_price
 
     if price := model.price:
-        return ((usage.input_tokens or 0) * price.input + (usage.output_tokens or 0) * price.output) / 1e6
+        read, written = float(usage.input_tokens or 0), float(usage.output_tokens or 0)
+        return (read * price.input + written * price.output) / 1e6
     provider = model.provider.removeprefix("gateway/")
     # Such as "openai" for "openai-chat".
     for provider_id in (provider, provider.partition("-")[0]):

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import pydantic_ai
-from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.providers import Provider, infer_provider_class
 
@@ -23,7 +22,8 @@ def build(name: str, settings: ModelSettings) -> Model:
     """It imports the provider's SDK, and makes no request."""
     try:
         return infer_model(settings.model, partial(_provider, settings))
-    except (UserError, ImportError, ValueError, TypeError) as error:
+    # Each SDK has errors of its own for a missing key or region.
+    except Exception as error:
         raise Invalid(f'model "{name}": {redacted(str(error), settings)}') from None
 
 

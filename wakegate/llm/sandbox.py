@@ -21,6 +21,7 @@ MAX_WORK = 20_000_000
 _REMOVED_FILTERS = ("center", "pprint", "urlize")
 _TAKE_A_WIDTH = ("batch", "slice", "indent", "tojson", "round")
 _REPEAT_TEXT = ("replace", "join", "indent", "wordwrap", "tojson")
+_BUILDERS = (nodes.Concat, nodes.List, nodes.Dict, nodes.Tuple)
 _WIDE_FORMAT = re.compile(r"%(\(.*?\))?[-+ #\d.]*(\d{3}|\*)")
 _TEXT_METHODS = (
     *("lower", "upper", "title", "capitalize", "strip", "lstrip", "rstrip"),
@@ -117,12 +118,12 @@ def through(name: str, node: nodes.Expr) -> nodes.Expr:
 
 class _Metering(NodeTransformer):
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
-        node = super().generic_visit(node)
+        super().generic_visit(node)
         if isinstance(node, nodes.For):
             node.iter = through("counted", node.iter)
         elif isinstance(node, nodes.Output):
             node.nodes = [through("weighed", each) for each in node.nodes]
-        elif isinstance(node, nodes.Concat | nodes.List | nodes.Dict | nodes.Tuple):
+        elif isinstance(node, nodes.Expr) and type(node) in _BUILDERS:
             return through("weighed", node) if getattr(node, "ctx", "load") == "load" else node
         return node
 

@@ -1,6 +1,8 @@
 """The prompts of tier 3, Prompt targets and loop agents."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import sqlalchemy as sa
@@ -28,32 +30,54 @@ prompt = table(
 )
 p = prompt.c
 
+_assumed: ContextVar[Mapping[str, Prompt] | None] = ContextVar("assumed", default=None)
+
+
+@contextmanager
+def assuming(drafts: Mapping[str, Prompt]) -> Iterator[None]:
+    """Inside, `find` gives these, by name or id, as if they were stored: to check a file before it is."""
+    token = _assumed.set(drafts)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
+
 
 def find(tx: Tx, reference: str) -> Prompt:
     """By name or by id."""
-    reference = reference.strip()
+    reference, drafts = reference.strip(), _assumed.get() or {}
+    if draft := drafts.get(reference):
+        return draft
     matches = (p.name == reference) | (sa.func.lower(sa.cast(p.id, TEXT)) == reference.lower())
     row = tx.run(sa.select(prompt).where(matches).order_by(p.name != reference)).first()
     if row is None:
-        raise Invalid(f'no prompt has the name or id "{reference}"{did_you_mean(reference, names(tx))}')
-    return _read(row)
+        if (draft := drafts.get(reference.lower())) and draft.name != reference.lower():
+            return draft
+        hint = did_you_mean(reference, [*names(tx), *drafts])
+        raise Invalid(f'no prompt has the name or id "{reference}"{hint}')
+    return drafts.get(row.name) or _read(row)
 
 
 def names(tx: Tx) -> list[str]:
     return list(tx.run(sa.select(p.name).order_by(p.name)).scalars())
 
 
+def ids(tx: Tx) -> dict[str, str]:
+    return dict(tx.run(sa.select(p.name, p.id)).all())
+
+
 def every(tx: Tx) -> list[Prompt]:
     return [_read(row) for row in tx.run(sa.select(prompt).order_by(p.name))]
 
 
-def upsert(tx: Tx, prompts: Iterable[Prompt]) -> None:
-    """By name; a prompt keeps its id."""
+def upsert(tx: Tx, prompts: Iterable[Prompt], new_ids: Mapping[str, str] | None = None) -> None:
+    """By name; a prompt keeps its id, and a new one may be given one."""
     for each in prompts:
         values = {name: getattr(each, name) for name in Prompt.model_fields}
         given = each.model_dump(exclude_defaults=True)
         values |= {name: to_json(given[name]).decode() if name in given else None for name in _JSON}
-        statement = insert(tx.postgres, prompt).values(values)
+        own = {"id": new_ids[each.name]} if new_ids and each.name in new_ids else {}
+        statement = insert(tx.postgres, prompt).values(values | own)
         tx.run(statement.on_conflict_do_update(index_elements=["name"], set_=values))
 
 
