@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
+# Many tests start wakegate anew, which takes far longer without cached bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: help demo test test-real-model lint format chaos soak constraints
 
 help: ## list these targets
