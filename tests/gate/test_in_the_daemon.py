@@ -1,10 +1,15 @@
 """The model tiers in real daemon processes."""
 
+from functools import partial
+
 import pytest
 
 from tests.llm.bench import QUESTION, TIER3
+from tests.support import waiting
 from tests.support.model_server import ModelServer, Status
-from tests.support.waiting import eventually
+
+# A daemon's first model call imports pydantic-ai, which takes long on a loaded machine.
+eventually = partial(waiting.eventually, timeout=120)
 
 # Logs each name lookup and connection of a Python process, from before its first import.
 WITNESS = """
@@ -39,6 +44,11 @@ def file_tickets(install, *ids):
     install.sql("INSERT INTO tickets VALUES " + ", ".join(f"({n}, 'ticket {n}')" for n in ids))
 
 
+def woken(install, count=1):
+    eventually(lambda: len(install.receiver.requests) >= count)
+    return install.receiver.wakes
+
+
 def check(install):
     """Ask for a check of the one routine, and wait until it and its run are over."""
     before = install.routine("r0")["last_checked_at"]
@@ -55,7 +65,7 @@ def test_m1_quiet_checks_call_no_model_and_do_not_import_pydantic_ai(sqlite_inst
         eventually(lambda: daemon.metric("wakegate_checks_total", tier="Tier0") >= done)  # noqa: B023
     install.add("plain", {"wakeGate": {"tier1Expression": "true"}})
     install.make_due("plain")
-    install.receiver.wait_for()
+    woken(install)
     assert model.requests == []
     assert "wakegate.gate.ladder" in daemon.log
     assert "pydantic_ai" not in daemon.log
@@ -77,7 +87,7 @@ def test_m4_no_call_and_no_wake_before_retry_after(pg_install, model):
     model.say(answer)
     install.start()
     install.make_due()
-    wakes = install.receiver.wait_for(20)
+    wakes = woken(install, 20)
     early = [request.path for request in model.requests if request.at < ends[0]]
     # One call, unless it is so slow that the seven which may run beside it stop waiting for it.
     assert set(early) == {"/v1/systemone"}
@@ -95,7 +105,7 @@ def test_an_outage_wakes_no_more_than_the_hourly_cap(sqlite_install, model):
     install.start()
     install.make_due()
     eventually(lambda: len(install.sql("SELECT 1 FROM routine_status WHERE last_outcome = 'deferred'")) == 5)
-    assert ["HTTP 503" in wake["reason"] for wake in install.receiver.wait_for(3)] == [True] * 3
+    assert ["HTTP 503" in wake["reason"] for wake in woken(install, 3)] == [True] * 3
 
 
 def test_m6_a_daily_limit_holds_across_replicas_and_a_restart(pg_install, model):
@@ -116,7 +126,7 @@ def test_m6_a_daily_limit_holds_across_replicas_and_a_restart(pg_install, model)
 
     install.sql("UPDATE user_routine_run SET created_at = created_at - interval '25 hours'")
     check(install)
-    rest = install.receiver.wait_for(4)[3]["deltas"]["tickets"]["sampleRecords"]
+    rest = woken(install, 4)[3]["deltas"]["tickets"]["sampleRecords"]
     assert sorted(row["id"] for row in rest) == list(range(3, 10))
 
 
@@ -130,7 +140,7 @@ def test_w9_the_row_past_the_cap_wakes_and_only_named_hosts_are_reached(sqlite_i
     # uvloop connects in C, out of the witness's sight; libraries that call out by themselves use threads.
     daemon = install.start(PYTHONPATH=str(tmp_path))
     install.make_due()
-    [wake] = install.receiver.wait_for()
+    [wake] = woken(install)
     assert (wake["decidedByTier"], wake["deltas"]["tickets"]["changedCount"]) == ("Tier2", 600)
     assert "unread" in wake["reason"]
     eventually(lambda: "A digest." in [run["result_summary"] for run in install.runs()])
@@ -148,4 +158,4 @@ def test_a_routine_that_is_held_for_its_prompt_resumes_once_the_row_is_there(sql
     install.sql("INSERT INTO prompt (name, template) VALUES ('later', 'Judge.')")
     eventually(lambda: install.status("r0")["state"] == "active")
     install.make_due()
-    assert install.receiver.wait_for()[0]["decidedByTier"] == "Tier3"
+    assert woken(install)[0]["decidedByTier"] == "Tier3"

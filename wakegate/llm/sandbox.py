@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any
+from typing import Any, cast
 
 from jinja2 import StrictUndefined, Template, TemplateError, nodes, pass_context
 from jinja2.runtime import Context
@@ -120,10 +120,10 @@ class _Metering(NodeTransformer):
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         super().generic_visit(node)
         if isinstance(node, nodes.For):
-            node.iter = through("counted", node.iter)
+            node.iter = through("counted", cast(nodes.Expr, node.iter))
         elif isinstance(node, nodes.Output):
             node.nodes = [through("weighed", each) for each in node.nodes]
-        elif isinstance(node, nodes.Expr) and type(node) in _BUILDERS:
+        elif isinstance(node, _BUILDERS):
             return through("weighed", node) if getattr(node, "ctx", "load") == "load" else node
         return node
 
