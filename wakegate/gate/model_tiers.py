@@ -71,7 +71,7 @@ class ModelTiers:
     def pass_over(self, climb: Climb) -> Verdict:
         """As far as a dry run gets without models."""
         for tier in _tiers(climb.context.routine.config.wake_gate):
-            climb.steps.append(Step(_KEYS[tier], "unread", "not asked: that takes --models"))
+            climb.steps.append(Step(_KEYS[tier], "unread", "not asked in this dry run"))
         climb.reason = "no tier before the models says no; they were not asked, and may yet skip"
         return climb.wake()
 
