@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from wakegate.cli import controlling, evaluation, files, inspecting, installing
+from wakegate.cli import controlling, evaluation, files, inspecting, installing, tokens
 from wakegate.cli.options import Config
 
 
@@ -40,6 +40,7 @@ _SECTIONS: dict[str, dict[str, Any]] = {
         "migrate": installing.migrate,
         "run": installing.run,
         "doctor": installing.doctor,
+        "token": tokens.app,
     },
     "Define": {
         "apply": files.apply,
