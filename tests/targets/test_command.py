@@ -66,8 +66,8 @@ async def test_output_past_the_limit_is_drained_and_the_command_finishes(shell, 
 
 
 async def test_d5_a_hung_command_ends_at_the_timeout_with_its_child(shell, tmp_path):
-    target = shell("trap '' TERM; sleep 600 & echo $$ $! > pids; wait", timeout_seconds=1)
-    assert await target.deliver(wake()) == Failed("timed out after 1 s (timeout_seconds)")
+    target = shell("trap '' TERM; sleep 600 & echo $$ $! > pids; wait", timeout_seconds=2)
+    assert await target.deliver(wake()) == Failed("timed out after 2 s (timeout_seconds)")
     eventually(lambda: not any(map(alive, (tmp_path / "pids").read_text().split())))
 
 

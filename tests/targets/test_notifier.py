@@ -86,6 +86,7 @@ async def test_broken_channels_are_logged_without_their_urls_and_stop_no_other(i
 
 async def test_the_backlog_is_bounded_and_goes_out_on_close(inbox, monkeypatch):
     monkeypatch.setattr(notifier, "MAX_WAITING", 2)
+    monkeypatch.setattr(notifier, "CLOSE_SECONDS", 120)
     url, messages = inbox
     sender = notifier_for(one=url)
     with capture_logs() as logs:

@@ -41,7 +41,7 @@ class Targets:
         self.settings, self.models, self.agenda = settings, models, agenda
         self.store: Store = store
         self._open: dict[tuple[str, str], Target] = {}
-        self._imports: dict[str, asyncio.Future[Any]] = {}
+        self._opening = asyncio.Lock()
 
     def verify(self, routine: Routine) -> None:
         """Raise Invalid unless these settings can deliver the routine's wakes. It may read a prompt row."""
@@ -107,11 +107,9 @@ class Targets:
             kind = own.kind if own else "prompt"
             require(kind, f'{target_type.lower()} "{name}"')
             path, build = _KINDS[kind]
-            if kind not in self._imports:
-                # An SDK takes seconds to import, which would stall the renewal of leases.
-                importing = asyncio.to_thread(import_module, f"wakegate.targets.{path}")
-                self._imports[kind] = asyncio.ensure_future(importing)
-            module = await asyncio.shield(self._imports[kind])
-            if key not in self._open:
-                self._open[key] = build(module, self, name, own)
+            # An SDK takes seconds to import, which on the loop would stall the renewal of leases.
+            async with self._opening:
+                if key not in self._open:
+                    module = await asyncio.to_thread(import_module, f"wakegate.targets.{path}")
+                    self._open[key] = build(module, self, name, own)
         return self._open[key]

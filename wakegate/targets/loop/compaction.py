@@ -8,7 +8,7 @@ from wakegate.llm.bill import Bill
 from wakegate.llm.errors import ModelFailed, OverBudget
 from wakegate.llm.models import Models
 from wakegate.llm.request import Request
-from wakegate.llm.summary import WARNING, compact, delimited
+from wakegate.llm.summary import WARNING
 from wakegate.targets.loop.conversation import Conversation
 from wakegate.targets.loop.plan import Plan
 
@@ -29,8 +29,7 @@ async def fold(conversation: Conversation, plan: Plan, models: Models, bill: Bil
         return False
     # Down to half, so that most runs need no such call.
     old = conversation.turns[: len(conversation.turns) - (keep + 1) // 2]
-    material = {"notes": conversation.notes, "since": [turn.record for turn in old]}
-    request = Request(TASK, (delimited(compact(material)),))
+    request = Request(TASK, (conversation.recollection(old),))
     try:
         async with asyncio.timeout(LONGEST_SECONDS):
             notes, _ = await models.first_answer(

@@ -1,9 +1,17 @@
 """A routine's one conversation with its loop agent, as it is saved. It is bounded however many wakes pass."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel
-from pydantic_ai.messages import ModelMessage, ToolReturnPart
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelRequest,
+    ModelResponse,
+    TextPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
 
 from wakegate.llm.summary import compact, delimited
 from wakegate.settings.sources import Exposure
@@ -62,7 +70,11 @@ class Conversation(BaseModel):
         calls = [call[:200] for call in progress.done[-MAX_CALLS_RECORDED:]]
         record = {"wake": self.run.heading, "calls": calls, "summary": summary[:MAX_RECORD_CHARS]}
         # An unfinished run may end in calls without results, which providers refuse.
-        self.turns.append(Turn(record=record, messages=progress.messages if progress.reply else []))
+        messages = progress.messages if progress.reply else []
+        if messages and isinstance(messages[-1], ModelRequest):
+            # Others refuse a user's turn straight after a tool's.
+            messages.append(ModelResponse([TextPart("Finished.")]))
+        self.turns.append(Turn(record=record, messages=messages))
         self.run.progress = Progress(reply=progress.reply)
         for age, turn in enumerate(reversed(self.turns)):
             room -= len(turn.model_dump_json(exclude_defaults=True))
@@ -72,12 +84,17 @@ class Conversation(BaseModel):
         # Only if compaction keeps failing.
         del self.turns[: -2 * own.keep_wakes - 4]
 
-    def recollection(self) -> str:
-        """What is left of the wakes whose messages have expired."""
-        records = [turn.record for turn in self.turns if not turn.messages]
-        if not (self.notes or records):
-            return ""
-        return "Your earlier wakes: " + delimited(compact({"notes": self.notes, "since": records}))
+    def recollection(self, turns: Sequence[Turn]) -> str:
+        """The notes, and the records of `turns`."""
+        records = [turn.record for turn in turns]
+        pieces = {"Your notes": self.notes, "Your earlier wakes": compact(records) if records else ""}
+        return "".join(f"{title}: {delimited(text)}\n\n" for title, text in pieces.items() if text)
 
-    def recent_messages(self) -> list[ModelMessage]:
-        return [message for turn in self.turns for message in turn.messages]
+    def before(self, messages: list[ModelMessage]) -> list[ModelMessage]:
+        """All that is still read of past wakes, and then `messages`."""
+        first, *rest = (*(message for turn in self.turns for message in turn.messages), *messages)
+        [opening] = first.parts
+        assert isinstance(opening, UserPromptPart)
+        # In one message, since some chat templates refuse two user turns in a row.
+        recalled = self.recollection([turn for turn in self.turns if not turn.messages])
+        return [ModelRequest([UserPromptPart(f"{recalled}{opening.content}")]), *rest]

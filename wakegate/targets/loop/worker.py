@@ -9,7 +9,6 @@ from uuid import NAMESPACE_URL, uuid5
 
 from pydantic_ai.direct import model_request
 from pydantic_ai.messages import (
-    ModelMessage,
     ModelRequest,
     ModelResponse,
     SystemPromptPart,
@@ -47,25 +46,21 @@ class Worker:
         tree, plan, progress = self._tree, self._plan, self._progress
         rendered = await asyncio.to_thread(plan.rendered, tree.context, tree.targets.settings.placeholders)
         system = _joined(plan.own.instructions, rendered.system, ASKED if self._above else WOKEN, WARNING)
-        history: list[ModelMessage] = [ModelRequest([SystemPromptPart(system)])]
-        if not self._above:
-            if recollection := tree.conversation.recollection():
-                history.append(ModelRequest([UserPromptPart(recollection)]))
-            history += tree.conversation.recent_messages()
         if not progress.messages:
             progress.messages = [ModelRequest([UserPromptPart(_joined(rendered.user, *opening))])]
         while progress.reply is None:
             last = progress.messages[-1]
-            await (self._act(last) if isinstance(last, ModelResponse) else self._ask(history))
+            await (self._act(last) if isinstance(last, ModelResponse) else self._ask(system))
         return progress.reply
 
-    async def _ask(self, history: list[ModelMessage]) -> None:
+    async def _ask(self, system: str) -> None:
         tree, plan, progress = self._tree, self._plan, self._progress
         tree.require_budget()
+        messages = progress.messages if self._above else tree.conversation.before(progress.messages)
         offered = [tool.definition(name) for name, tool in self._tools.items()]
         response = await model_request(
             await tree.targets.models.for_agent(plan.chain, tree.bill, plan.tuning),
-            history + progress.messages,
+            [ModelRequest([SystemPromptPart(system)]), *messages],
             model_request_parameters=ModelRequestParameters(function_tools=offered),
         )
         if not response.tool_calls:
