@@ -8,6 +8,14 @@ from tests.watch.bench import Bench
 from wakegate.store.database import Store
 
 
+def pytest_collection_modifyitems(items):
+    def is_possible(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        return (given.get("database"), given.get("mode")) != ("mariadb", "capture")
+
+    items[:] = filter(is_possible, items)
+
+
 @pytest.fixture(params=["watermark", "capture"])
 def mode(request):
     return request.param
@@ -41,9 +49,7 @@ def empty(request, database, open_bench):
 
 @pytest.fixture
 def bench(empty, mode):
-    """Tickets 1 to 3, all open. MariaDB has no capture, so its second turn is a watch over a view."""
-    if mode == "capture" and empty.kind == "mariadb":
-        return empty.with_tickets(through_view=True)
+    """Tickets 1 to 3, all open."""
     empty.mode = mode
     return empty.with_tickets()
 

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.support.sql import sql
-from wakegate.store import nudges, subscriptions
+from wakegate.store import nudges, subscriptions, watch_pruning
+from wakegate.watch import housekeeping
 
 pytestmark = pytest.mark.parametrize("database", ["sqlite", "postgres"])
 
@@ -18,7 +19,7 @@ def nudged(bench, *routines):
 def age_the_log(bench):
     sql(bench.store_url, "UPDATE watch_change SET found_at = '2020-01-01 00:00:00.000'")
     bench.declare(Tickets={"table": "tickets"})
-    for _ in range(3):
+    for _ in range(6):
         bench.tracker.keep_house()
 
 
@@ -79,8 +80,10 @@ def test_compaction_keeps_what_is_pending_exact(bench):
     assert (bench.check(early).pending_keys, bench.check(late).pending_keys) == ([], [1])
 
 
-def test_d13_a_deleted_routine_leaves_nothing_behind(bench):
-    bench.watch(includeExisting=True)
+def test_d13_deleted_routines_leave_nothing_behind(bench, monkeypatch):
+    monkeypatch.setattr(watch_pruning, "PAGE", 1)
+    monkeypatch.setattr(housekeeping, "_PRUNE_SECONDS", 0)
+    bench.save(*(bench.draft(includeExisting=True, extraFilter=f"id > {n}") for n in range(5)))
     sql(bench.store_url, "DELETE FROM user_routine")
     age_the_log(bench)
     assert [bench.count(name) for name in ("subscription", "watch", "watch_bucket", "watch_change")] == [

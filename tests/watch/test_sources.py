@@ -1,5 +1,6 @@
 """Tables of every shape, and the places they are read from."""
 
+import json
 import time
 
 import pytest
@@ -73,10 +74,14 @@ def test_a_change_in_a_column_of_any_type_is_seen_and_shown_as_json(bench):
         f"CREATE TABLE kinds (id int PRIMARY KEY, {', '.join(f'c{n} {c[0]}' for n, c in enumerate(cases))})",
         "INSERT INTO kinds VALUES " + ", ".join(f"({n}, {first})" for n in range(len(cases))),
     )
-    routine = bench.declare(Tickets={"table": "kinds", "capture": bench.mode == "capture"}).watch()
+    routine = bench.declare(Tickets={"table": "kinds"}).watch()
     bench.sql(*(f"UPDATE kinds SET c{n} = {case[2]} WHERE id = {n}" for n, case in enumerate(cases)))
     shown = {row["id"]: row[f"c{row['id']}"] for row in bench.check(routine).sample_records}
-    assert shown == {n: case[3] for n, case in enumerate(cases)}
+    expected = {n: case[3] for n, case in enumerate(cases)}
+    if bench.mode == "capture":
+        # The log is jsonb, which holds no NUL, so such a value is logged as its text.
+        expected |= {n: json.dumps(value) for n, value in expected.items() if value == {"a": "\0"}}
+    assert shown == expected
     assert bench.changed(routine) == QUIET
 
 

@@ -9,33 +9,39 @@ from wakegate.store import buckets
 from wakegate.store.changes import c, watch_change
 from wakegate.store.database import Tx
 from wakegate.store.dialect import among
-from wakegate.store.subscriptions import s, subscription
+from wakegate.store.subscriptions import remove, s
 from wakegate.store.tables import user_routine
 from wakegate.store.watches import w, watch
 
-WATCHES, ROWS = 1000, 20_000
+PAGE, ROWS = 2000, 20_000
 
 
-def drop_subscriptions(tx: Tx) -> int:
-    """Those of deleted routines, and closed ones whose changes are used up."""
+def drop_subscriptions(tx: Tx, after: int) -> int:
+    """Those of deleted routines, and closed ones that are used up. Returns where the next page begins."""
+    page, following = _page(tx, s.id, after)
     orphaned = ~sa.exists().where(user_routine.c.id == s.routine_id)
-    spent = sa.select(s.id).where(orphaned | (s.woken_version >= s.last_version))
-    ids = tx.run(spent.limit(ROWS).with_for_update(skip_locked=True)).scalars().all()
-    return tx.run(sa.delete(subscription).where(among(tx.postgres, s.id)), ids=ids).rowcount if ids else 0
+    spent = sa.select(s.id).where(page, orphaned | (s.woken_version >= s.last_version))
+    remove(tx, tx.run(spent.with_for_update(skip_locked=True)).scalars().all())
+    return following
 
 
-def retire_watches(tx: Tx) -> int:
-    """Free the members of watches that nobody follows. The row stays for as long as a subscription does."""
+def retire_watches(tx: Tx, after: int) -> int:
+    """Free the members of watches that nobody follows. Returns where the next page begins."""
+    page, following = _page(tx, w.id, after)
     unused = ~sa.exists().where(s.watch_id == w.id, s.state != "closed")
-    found = sa.select(w.id).where(unused, w.digest.is_not(None)).limit(WATCHES)
-    ids = tx.run(found.with_for_update(skip_locked=True)).scalars().all()
+    ids = tx.run(sa.select(w.id).where(page, unused).with_for_update(skip_locked=True)).scalars().all()
     if ids:
         # Asked again under the lock, since a subscription may have been committed in between.
         retire = sa.update(watch).where(among(tx.postgres, w.id), unused).values(digest=None, state=None)
         buckets.clear(tx, tx.run(retire.returning(w.id), ids=ids).scalars().all())
-    gone = sa.select(w.id).where(w.digest.is_(None), ~sa.exists().where(s.watch_id == w.id))
-    tx.run(sa.delete(watch).where(w.id.in_(gone.limit(WATCHES).with_for_update(skip_locked=True))))
-    return len(ids)
+        unread = sa.exists().where(s.watch_id == w.id)
+        tx.run(sa.delete(watch).where(among(tx.postgres, w.id), ~unread), ids=ids)
+    return following
+
+
+def _page(tx: Tx, ids: sa.ColumnElement[int], after: int) -> tuple[sa.ColumnElement[bool], int]:
+    last = tx.run(sa.select(ids).where(ids > after).order_by(ids).offset(PAGE).limit(1)).scalar()
+    return (ids.between(after + 1, last), last) if last else (ids > after, 0)
 
 
 def prune_changes(tx: Tx, before: datetime) -> int:

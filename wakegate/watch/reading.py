@@ -132,5 +132,5 @@ def _fold(entries: Iterable[Entry], cap: int) -> _Fold:
                 fold.removed.append(key)
             elif kind != "removed" and last.sample and len(fold.samples) < cap:
                 fold.samples.append((key, last.sample))
-                fold.is_cut |= last.is_cut
+            fold.is_cut |= last.is_cut
     return fold

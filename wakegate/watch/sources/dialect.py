@@ -79,6 +79,10 @@ class Dialect(ABC):
     def hash(self, columns: Sequence[Column]) -> str:
         """An integer that differs when any value does, and that can be summed over millions of rows."""
 
+    @abstractmethod
+    def spread(self, key: str) -> str:
+        """A cheap integer that scatters the texts of keys evenly over buckets."""
+
     def row_version(self, table: Table, columns: Sequence[Column]) -> str:
         """Like `hash`, but it may also differ after a write that changed nothing."""
         return self.hash(columns)

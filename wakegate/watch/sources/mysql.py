@@ -101,6 +101,9 @@ class Mysql(Dialect):
         digest = f"SHA2(CONCAT_WS(',', {', '.join(map(text, columns))}), 256)"
         return f"CAST(CONV(LEFT({digest}, 15), 16, 10) AS SIGNED)"
 
+    def spread(self, key: str) -> str:
+        return f"CRC32({key})"
+
     def members(self, row_hash: str, key: str) -> str:
         return f"GROUP_CONCAT(HEX({row_hash}), ' ', {key} SEPARATOR '\\n')"
 

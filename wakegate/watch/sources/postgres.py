@@ -175,6 +175,9 @@ class Postgres(Dialect):
     def hash(self, columns: Sequence[Column]) -> str:
         return f"""hashtextextended(ROW({", ".join(map(self.column, columns))})::text COLLATE "C", 0)"""
 
+    def spread(self, key: str) -> str:
+        return f'hashtext({key} COLLATE "C")'
+
     def row_version(self, table: Table, columns: Sequence[Column]) -> str:
         if not table.has_row_versions:
             return self.hash(columns)

@@ -3,6 +3,7 @@
 import marshal
 import sqlite3
 import time
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -31,6 +32,7 @@ class Sqlite(Dialect):
             connection = sqlite3.connect(address, LOCK_SECONDS, isolation_level=None, uri=True)
             connection.text_factory = lambda data: data.decode(errors="replace")
             connection.create_function("wakegate_hash", -1, _hash, deterministic=True)
+            connection.create_function("wakegate_crc", 1, zlib.crc32, deterministic=True)
             return connection
 
         # A pooled connection would go on reading a file that has since been replaced.
@@ -80,6 +82,9 @@ class Sqlite(Dialect):
         while len(values) > _MAX_ARGUMENTS:
             values[:_MAX_ARGUMENTS] = [f"wakegate_hash({', '.join(values[:_MAX_ARGUMENTS])})"]
         return f"wakegate_hash({', '.join(values)})"
+
+    def spread(self, key: str) -> str:
+        return f"wakegate_crc(CAST({key} AS blob))"
 
     def members(self, row_hash: str, key: str) -> str:
         return f"group_concat({row_hash} || ' ' || {key}, char(10))"

@@ -75,7 +75,7 @@ class Reader:
     @property
     def _bucket(self) -> str:
         entity = self.look.entity
-        return f"({entity.dialect.hash(entity.key)} & {(1 << self.bits) - 1})" if self.bits else "0"
+        return f"({entity.dialect.spread(entity.key_sql)} & {(1 << self.bits) - 1})" if self.bits else "0"
 
     def _stale(self) -> list[int]:
         """The buckets of the one watch in which a row was written."""

@@ -9,6 +9,7 @@ from wakegate.watch.errors import QueryError
 from wakegate.watch.look import Look
 from wakegate.watch.matching import MANY, NUMBER, Match, rows_sql
 from wakegate.watch.sources.table import ALIAS
+from wakegate.watch.watermark.costs import Costs
 
 Region = tuple[str, tuple[str, ...]]
 """Rows that hold all of a watch's: those with a column among some literals, or else the whole table."""
@@ -22,7 +23,7 @@ class Measure(NamedTuple):
     max_updated_at: Any = None
 
 
-def probe(look: Look, regions: Collection[Region], whole: str | None) -> dict[Region, str]:
+def probe(look: Look, regions: Collection[Region], whole: str | None, costs: Costs) -> dict[Region, str]:
     """The tokens of regions, where enough watches share one pass over the table to make it worth while."""
     by_column = defaultdict(list)
     for region in regions:
@@ -33,9 +34,9 @@ def probe(look: Look, regions: Collection[Region], whole: str | None) -> dict[Re
             continue
         if column:
             # Without a token a watch is measured by its own filter, which is slower but as exact.
-            with suppress(QueryError):
+            with suppress(QueryError), costs.timing("value", len(alike)):
                 tokens |= _by_value(look, column, set(alike))
-        elif token := whole or whole_table(look):
+        elif token := whole or (costs.favour_table(len(alike), "filter") and whole_table(look, costs)):
             tokens[WHOLE_TABLE] = token
     return tokens
 
@@ -46,8 +47,8 @@ def _totals(look: Look) -> str:
     return f"count(*) AS c, sum({version}) AS s FROM {entity.sql} {ALIAS}"
 
 
-def whole_table(look: Look) -> str | None:
-    with suppress(QueryError):
+def whole_table(look: Look, costs: Costs) -> str | None:
+    with costs.timing("table"), suppress(QueryError):
         [(count, total)] = look.snapshot.rows(f"SELECT {_totals(look)}")
         return f"{count}:{total}"
     return None

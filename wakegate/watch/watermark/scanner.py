@@ -1,7 +1,9 @@
 """Three steps, each for only the watches that the one before could not show to be quiet: probe the table for
 all of them at once, measure each by its own filter, and compare members."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,12 +16,13 @@ from wakegate.watch.found import add_samples
 from wakegate.watch.look import Look
 from wakegate.watch.matching import MANY, Match, attempt, batches, matches, rows_sql, time_for
 from wakegate.watch.scanner import Outcome
+from wakegate.watch.watermark.costs import Costs
 from wakegate.watch.watermark.members import Reader, bits_for
 from wakegate.watch.watermark.probe import WHOLE_TABLE, Measure, Region, measure, probe, whole_table
 
 MAX_ROWS = 5_000_000
 CROWD = 1000
-"""From this many watches on, one pass over the whole table costs less than finding the rows of each."""
+"""From this many watches on, a pass over the whole table comes first, to spare finding the rows of each."""
 _BASELINE_ROWS, _COMPARED_ROWS, _MEASURED_ROWS = 200_000, 25_000, 1_000_000
 
 
@@ -52,16 +55,18 @@ class Watermark:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._proofs: dict[str, _Proof] = {}
+        self._costs: dict[str, Costs] = defaultdict(Costs)
 
     def scan(self, look: Look, watches: Sequence[Watch]) -> Iterator[Outcome]:
-        entity = look.entity
-        is_worth_it = len(watches) >= CROWD and entity.table.has_row_versions and not entity.role
-        proof = _Proof(entity.fingerprint, whole_table(look) if is_worth_it else None, {})
+        entity, costs = look.entity, self._costs[look.entity.name]
+        is_crowd = len(watches) >= CROWD and not entity.role
+        is_worth_it = is_crowd and costs.favour_table(len(watches), "value", "filter")
+        proof = _Proof(entity.fingerprint, whole_table(look, costs) if is_worth_it else None, {})
         if proof.token:
             known = self._proofs.get(entity.name)
             proof = self._proofs[entity.name] = known if known and known[:2] == proof[:2] else proof
         unproved = [watch for watch in watches if proof.states.get(watch.id) != hash(watch.state)]
-        return _Scan(self._store, look, proof).run(unproved)
+        return _Scan(self._store, look, proof, costs).run(unproved)
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,7 @@ class _Scan:
     store: Store
     look: Look
     proof: _Proof
+    costs: Costs
     states: dict[int, State] = field(default_factory=dict)
     tokens: dict[Region, str] = field(default_factory=dict)
     measures: dict[Match, Measure] = field(default_factory=dict)
@@ -106,7 +112,7 @@ class _Scan:
         regions = [each[1] for each in known] + [
             region for each in screened if (region := self._region(each))
         ]
-        self.tokens.update(probe(self.look, regions, self.proof.token))
+        self.tokens.update(probe(self.look, regions, self.proof.token, self.costs))
         moved = []
         for watch, region, token in known:
             if token and self.tokens.get(region) == token:
@@ -121,18 +127,21 @@ class _Scan:
             return None
         return (match.anchor.column, match.anchor.literals) if match.anchor else WHOLE_TABLE
 
-    def _measure(self, batch: Sequence[Match], seconds: float) -> Iterator[tuple[Match, Measure]]:
+    def _measure(self, batch: Sequence[Match], seconds: float) -> list[tuple[Match, Measure]]:
+        sizes = {match: match.watch.total for match in batch}
         if len(batch) < MANY:
-            batch = [match for match in batch if match.watch.state or self._fits(match, seconds)]
-        if batch:
-            yield from measure(self.look, batch, seconds + time_for(batch[0].watch.total))
+            sizes |= {match: self._count(match, seconds) for match in batch if not match.watch.state}
+        huge = [(match, Measure(total=size)) for match, size in sizes.items() if size > MAX_ROWS]
+        if rest := [match for match, size in sizes.items() if size <= MAX_ROWS]:
+            is_probed_whole = self._region(rest[0]) == WHOLE_TABLE
+            with self.costs.timing("filter", len(rest)) if is_probed_whole else nullcontext():
+                return [*huge, *measure(self.look, rest, seconds + time_for(sum(sizes.values())))]
+        return huge
 
-    def _fits(self, match: Match, seconds: float) -> bool:
-        """Refuse a huge table without reading all of it."""
-        query = f"{rows_sql(self.look.entity, [match], '1')} LIMIT 1 OFFSET {MAX_ROWS}"
-        if self.look.snapshot.rows(query, seconds):
-            self.look.fail([match.watch], _too_many(self.look))
-        return match.watch.id not in self.look.failed
+    def _count(self, match: Match, seconds: float) -> int:
+        """It stops at the limit, so that a huge table is refused without reading all of it."""
+        rows = f"{rows_sql(self.look.entity, [match], '1 AS one')} LIMIT {MAX_ROWS + 1}"
+        return int(self.look.snapshot.rows(f"SELECT count(*) FROM ({rows}) r", seconds)[0][0])
 
     def _layout(self, match: Match) -> Hashable:
         old = self.states.get(match.watch.id)
