@@ -13,10 +13,10 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-import sqlalchemy as sa
 import structlog
 
 from wakegate.routine.errors import Invalid
+from wakegate.store.database import connect_options
 from wakegate.watch.capture.glance import glance
 from wakegate.watch.capture.naming import CHANNEL, bell, slug
 from wakegate.watch.catalog import Catalog
@@ -49,17 +49,19 @@ class Listener:
         self._closed.set()
 
     def _run(self) -> None:
-        last_cause = None
+        import psycopg
+
+        url, last_cause = self._source.url, None
+        options = {**self._source.engine.dialect.create_connect_args(url)[1], **connect_options(url)}
         while not self._closed.is_set():
             try:
-                with closing(self._source.engine.raw_connection()) as pooled:
-                    connection = pooled.driver_connection
-                    pooled.detach()
+                # A connection of its own, since its lock and its LISTEN must end with it.
+                with closing(psycopg.connect(autocommit=True, **options)) as connection:
                     if cause := hindrance(connection):
                         log.info("not_listening", entities=self._entities, cause=cause)
                         return
                     self._listen(connection)
-            except (self._source.driver_error, sa.exc.SQLAlchemyError) as error:
+            except psycopg.Error as error:
                 cause = self._source.dialect.explain(error, discreet=False)
                 if cause != last_cause and not self._closed.is_set():
                     log.warning("listening_interrupted", entities=self._entities, cause=cause)

@@ -46,7 +46,8 @@ SELECT pg_current_snapshot()::text, extract(epoch FROM now())::bigint, pg_is_in_
             AND tgenabled = 'A' AND tgfoid = '{log}_write'::regproc)]) FROM tree),
     (SELECT json_agg(ARRAY[attname::text, xmin::text, nullif(attcollation, 0)::regcollation::text,
         (SELECT collisdeterministic::text FROM pg_collation WHERE oid = attcollation),
-        (SELECT typtype::text FROM pg_type WHERE oid = atttypid)] ORDER BY attnum)
+        (SELECT string_agg(enumlabel, ' ' ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid = atttypid)]
+        ORDER BY attnum)
         FROM pg_attribute WHERE attrelid = {table}::regclass AND attnum > 0)
 """
 
@@ -65,7 +66,8 @@ class _Attribute(NamedTuple):
     altered: str
     collation: str | None
     is_deterministic: str | None
-    type_kind: str | None
+    labels: str | None
+    """An enum's."""
 
 
 class PostgresLog(Log):
@@ -98,7 +100,7 @@ class PostgresLog(Log):
             tuple(int(each) for each in still_open.split(",") if each),
             witness,
             digest(repr((log, root.oid, root.trigger, toggled, [each.name for each in entity.key])), 6),
-            digest(repr((self._files, sorted(parts), self._altered(len(self._attributes)), function[1])), 6),
+            digest(repr((self._files, sorted(parts), self._attributes, function[1])), 6),
             f"{len(parts)} {self._files} {len(self._attributes)} {self._altered(len(self._attributes))}",
             clock,
         )
@@ -192,7 +194,10 @@ class PostgresLog(Log):
             return f"(SELECT txid FROM {self.table} WHERE {condition} AND {old} ORDER BY txid DESC LIMIT 1)"
 
         settled = f"txid < '{self.now.oldest_unseen}'"
-        needed = min(int(each.witness.partition(" ")[0] or 0) for each in (self.now, *positions))
+        needed = min(
+            min(int(each.witness.partition(" ")[0] or 0), each.oldest_unseen)
+            for each in (self.now, *positions)
+        )
         bounds = [newest(f"{settled} AND txid <= '{needed}'", grace)]
         if any(self.now.taken_at - each.taken_at > longest for each in positions):
             bounds.append(newest(settled, longest))
@@ -225,7 +230,7 @@ class PostgresLog(Log):
             return None
         [found] = (each for each in self._attributes if each.name == column.name)
         is_text = column.type == "text" or column.type.startswith("character varying")
-        return "text" if found.type_kind == "e" or (is_text and found.is_deterministic == "true") else None
+        return "text" if found.labels or (is_text and found.is_deterministic == "true") else None
 
     def _altered(self, width: int) -> str:
         return digest(" ".join(each.altered for each in self._attributes[:width]), 4)

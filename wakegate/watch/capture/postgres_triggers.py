@@ -34,7 +34,8 @@ _LOG = """CREATE TABLE {log} (
     new_row jsonb
 )"""
 
-# No column is named in code, so the application can add, rename and drop them.
+# No column is named in code, so the application can add, rename and drop them. Equal jsonb can differ as
+# text (1 and 1.0), and readers pair a row's versions by their text.
 _ON_WRITE = """
 DECLARE
     was jsonb;
@@ -47,7 +48,7 @@ BEGIN
         was := {log}_json(OLD);
         became := {log}_json(NEW);
     END;{declared_only}
-    IF was IS DISTINCT FROM became THEN
+    IF was IS DISTINCT FROM became OR was::text <> became::text THEN
         INSERT INTO {log} (old_row, new_row) VALUES (was, became);{ring}
     END IF;
     RETURN NULL;
