@@ -41,7 +41,7 @@ def percent(share: float) -> str:
 def duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
-    unit, size = next((each for each in _UNITS if seconds >= 2 * each[1]), _UNITS[-1])
+    unit, size = next((each for each in _UNITS if seconds >= 1.5 * each[1]), _UNITS[-1])
     return f"{round(seconds / size):,} {unit}"
 
 
@@ -75,12 +75,8 @@ def stateless(config: Any) -> Any:
 
 def diff(old: Any, new: Any) -> list[tuple[str, str]]:
     """The lines of both values, each marked "-", "+" or " ". None is a value that is not set."""
-    before, after = (
-        []
-        if each is None
-        else (each if isinstance(each, str) and type(old) is type(new) else pretty(each)).split("\n")
-        for each in (old, new)
-    )
+    show = str if all(isinstance(each, str | None) for each in (old, new)) else pretty
+    before, after = ([] if each is None else show(each).split("\n") for each in (old, new))
     lines = []
     for kind, left, left_end, right, right_end in SequenceMatcher(None, before, after).get_opcodes():
         if kind != "equal":

@@ -1,6 +1,6 @@
 // Keeps a page that is marked `data-live` up to date. Every page works without this.
 const content = document.getElementById("content");
-const SOONEST_MS = 3000;
+const [SOONEST_MS, LATEST_MS] = [3000, 30_000];
 
 // Replacing what someone is reading or using would close it, or take the focus away.
 const isInUse = () =>
@@ -23,12 +23,12 @@ async function refresh() {
     document.getElementById("stale").hidden = false;
   } finally {
     // The slower the page, the less often an open tab asks for it.
-    plan(Math.min(30 * (performance.now() - started), 60_000));
+    plan(20 * (performance.now() - started));
   }
 }
 
 function plan(delay) {
-  if (content.hasAttribute("data-live")) setTimeout(refresh, Math.max(SOONEST_MS, delay));
+  if (content.hasAttribute("data-live")) setTimeout(refresh, Math.min(Math.max(SOONEST_MS, delay), LATEST_MS));
 }
 
-plan(performance.now() * 5);
+plan(0);
