@@ -111,6 +111,26 @@ async def test_a_time_and_a_cron_can_be_withdrawn(site, agent):
     assert agent.schedule(clear=["cron"], wakeInMinutes=5)["scheduleMode"] == "OneShot"
 
 
+async def test_dropping_the_watches_drops_the_defaults_that_came_with_them(site, agent):
+    agent.schedule(watchedEntities=[TICKETS])
+    answer = agent.schedule(watchedEntities=[], cron="0 0 29 2 *")
+    assert (answer["wakeGate"], answer["trigger"]) == ({}, {})
+    await site.once()
+    assert len(await site.check()) == 1
+
+
+def test_a_time_after_the_routines_end_is_pointed_out(site, agent):
+    site.add(config={"workstreamKey": "job"}, end_at="2100-01-01 00:00:00")
+    assert "no wake comes after" in agent.schedule(wakeAt="2101-01-01")["notes"][0]
+
+
+def test_a_finished_routine_does_not_bring_back_a_right_that_was_taken_away(site, agent, agent_of):
+    agent.schedule(watchedEntities=[TICKETS])
+    agent.cancel()
+    with pytest.raises(Invalid, match="may_watch"):
+        agent_of(site, may_watch=[]).schedule()
+
+
 async def test_a_tick_that_is_due_survives_a_new_time(site, agent):
     agent.schedule(cron="0 0 29 2 *")
     await site.once()

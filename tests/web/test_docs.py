@@ -82,7 +82,7 @@ def keys_in(section):
 def test_the_agent_is_woken_by_the_routine_that_the_script_schedules(service):
     service.sql("INSERT INTO app_user (name) VALUES ('ann')")
     name = json.loads(run(service, "schedule.sh"))["name"]
-    eventually(lambda: service.routine(name)["last_checked_at"])
+    eventually(lambda: service.routine(name)["accepted_revision"])
     service.sql("INSERT INTO tickets VALUES (1, 'open', 1), (2, 'open', 3)")
     done = finished_run(service, name)
     assert (done["status"], done["result_summary"]) == ("Success", "1 changed")

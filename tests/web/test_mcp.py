@@ -40,7 +40,13 @@ async def test_an_agent_looks_schedules_is_woken_and_cancels(service, mode):
         assert [column["name"] for column in entity["columns"]] == ["id", "status", "priority"]
         service.sql("INSERT INTO tickets VALUES (:id, :status, 1)", id=len(mode), status=owner)
         watch = {"entityName": "tickets", "extraFilter": f"status = '{owner}'", "includeExisting": True}
-        made = await call("schedule_wake", workstreamKey="job", watchedEntities=[watch], resumeState={"n": 1})
+        made = await call(
+            "schedule_wake",
+            workstreamKey="job",
+            watchedEntities=[watch],
+            wakeInMinutes=600,
+            resumeState={"n": 1},
+        )
         [wake] = service.wakes_of(made["routineId"])
         assert (wake["user"]["name"], wake["resumeState"]) == (owner, {"n": 1})
         assert [each["workstreamKey"] for each in (await call("list_wakes"))["wakes"]] == ["job"]

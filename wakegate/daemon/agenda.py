@@ -89,7 +89,7 @@ class Agenda:
             blank = Workstream(_blank(tx, scope, key), is_own=True, is_finished=True)
             before = workstreams.find(tx, scope, key) or blank
         vetted = draft(before, request, own, tx.now).row
-        self._vet(before.row, vetted, request, own, tx.now)
+        self._vet(before, vetted, request, own, tx.now)
 
         def attempt(tx: Tx) -> dict[str, Any] | None:
             workstreams.take_turn(tx, scope)
@@ -105,11 +105,15 @@ class Agenda:
 
         return patiently(self._parts, attempt)
 
-    def _vet(self, before: Row, after: Row, request: WakeRequest, own: TargetSettings, now: datetime) -> None:
+    def _vet(
+        self, before: Workstream, after: Row, request: WakeRequest, own: TargetSettings, now: datetime
+    ) -> None:
         routine = parse(after)
         if request.wake_gate:
-            rights.check_gate(own, _gate(before), routine.config.wake_gate)
-        if request.watched_entities:
+            rights.check_gate(own, _gate(before.row), routine.config.wake_gate)
+        # Its rights may have shrunk since the routine finished.
+        is_revived = before.is_own and before.is_finished
+        if request.watched_entities or (is_revived and routine.config.watched_entities):
             try:
                 rights.screen_watches(self._parts, own, routine)
             except SourceError as error:

@@ -52,6 +52,10 @@ def draft(found: Workstream, request: WakeRequest, own: TargetSettings, now: dat
         _require_an_occasion(row, config, now)
     if row.status == "Paused":
         notes.append("an operator has paused this routine: it is saved, but sleeps until they resume it")
+    if row.end_at and row.end_at < max(filter(None, (now, row.wake_at, row.check_at))):
+        notes.append(
+            f"an operator has set this routine to end at {iso(row.end_at)}: no wake comes after that"
+        )
     return Draft(row, tuple(notes))
 
 
@@ -82,13 +86,16 @@ def _reshaped(
     zone_named(zone)
     if request.cron:
         _require_slow_enough(request.cron, own.min_interval_seconds, now)
-    if watches and (request.watched_entities or request.wake_gate):
-        config["wakeGate"] = {"skipIfUnchanged": True} | (config.get("wakeGate") or {})
-    trigger = config.get("trigger") or {}
-    if watches and not cron:
-        config["trigger"] = {"onChange": True} | trigger
-    elif not watches and not request.trigger and "onChange" in trigger:
-        config["trigger"] = {key: value for key, value in trigger.items() if key != "onChange"}
+    for part, key, given, is_default in (
+        ("wakeGate", "skipIfUnchanged", request.wake_gate, request.watched_entities or request.wake_gate),
+        ("trigger", "onChange", request.trigger, not cron),
+    ):
+        stored = config.get(part) or {}
+        if watches and is_default:
+            config[part] = {key: True} | stored
+        elif request.watched_entities == () and not given and key in stored:
+            # It goes with the watches, or the routine would wait for changes that cannot come.
+            config[part] = {name: value for name, value in stored.items() if name != key}
     mode: Mode = row.schedule_mode
     if request.cron or request.watched_entities is not None or "cron" in request.clear:
         mode = "Recurring" if cron else "Adaptive" if watches else "OneShot"

@@ -103,6 +103,7 @@ async def _call_tool(context: ServerRequestContext[Any], params: CallToolRequest
     if not (tool := _TOOLS.get(params.name)):
         name = params.name[:80]
         raise MCPError(INVALID_PARAMS, f"there is no tool named {name!r}{did_you_mean(name, _TOOLS)}")
+    assert context.request, "it is served over HTTP only"
     try:
         answer = await run_in_threadpool(_answer, context.request, tool, params.arguments or {})
     except Exception as error:
