@@ -195,6 +195,27 @@ def test_no_value_and_no_session_setting_breaks_a_write_or_fakes_a_change(pg):
     assert pg.changed(routine) == QUIET
 
 
+def test_a_filter_on_an_enum_label_that_was_renamed_is_an_error(pg):
+    pg.sql("CREATE TYPE stage AS ENUM ('new'); CREATE TABLE tickets (id int PRIMARY KEY, stage stage)")
+    routine = pg.declare(Tickets={"table": "tickets"}).watch(extraFilter="stage = 'new'")
+    pg.sql("INSERT INTO tickets VALUES (1, 'new')")
+    assert pg.changed(routine) == ([1], [])
+    pg.sql("ALTER TYPE stage RENAME VALUE 'new' TO 'fresh'")
+    with pytest.raises(SourceError, match="enum"):
+        pg.look(routine)
+
+
+def test_pruning_spares_the_entries_of_an_open_transaction(pg, prompt_pruning):
+    routine = pg.with_tickets().watch()
+    with transaction(pg.url) as late:
+        late("UPDATE tickets SET subject = 'late' WHERE id = 1")
+        pg.sql(*(f"UPDATE tickets SET subject = '{n}' WHERE id = 2" for n in range(3)))
+        assert pg.changed(routine) == ([2], [])
+        pg.tracker.keep_house()
+    pg.tracker.keep_house()
+    assert pg.changed(routine) == ([1], [])
+
+
 def test_pruning_keeps_what_a_watch_has_not_read(bench, prompt_pruning):
     def logged():
         return bench.sql(f"SELECT count(*) AS n FROM {log_of(bench)}")[0]["n"]

@@ -7,6 +7,7 @@ import uuid
 import psycopg
 import pytest
 
+from tests.support.pgbouncer import PgBouncer
 from tests.support.postgres import program
 from tests.support.sql import sql, transaction
 from tests.support.waiting import eventually
@@ -15,8 +16,8 @@ from tests.watch.capture.writes import log_of
 from wakegate.routine.errors import Invalid
 from wakegate.settings.root import Settings
 from wakegate.watch.capture import patrol
-from wakegate.watch.capture.install import install, install_sql
-from wakegate.watch.capture.naming import CHANNEL
+from wakegate.watch.capture.install import install, install_new, install_sql
+from wakegate.watch.capture.naming import CHANNEL, slug
 from wakegate.watch.errors import SourceError
 
 HELD = "SELECT 1 FROM pg_locks l JOIN pg_database d ON d.oid = l.database WHERE locktype = 'advisory' \
@@ -40,6 +41,17 @@ def test_installing_again_does_nothing_and_removal_leaves_nothing(bench):
     if bench.kind == "postgres":
         names = "SELECT relname FROM pg_class UNION SELECT proname FROM pg_proc"
     assert "tickets_" not in str(bench.sql(names)).replace("tickets_pkey", "")
+
+
+def test_a_sqlite_store_captures_new_entities_by_itself_but_mends_nothing(sqlite_store_url):
+    settings = settings_for(sqlite_store_url)
+    install_new(settings)
+    sql(sqlite_store_url, TICKETS.format(time="text"))
+    install_new(settings)
+    assert install_sql(settings) == ""
+    sql(sqlite_store_url, f"DROP TRIGGER wakegate_capture_{slug('Tickets')}_delete")
+    install_new(settings)
+    assert "CREATE TRIGGER" in install_sql(settings)
 
 
 def test_a_view_cannot_be_captured(bench):
@@ -110,6 +122,22 @@ def test_a_listener_hears_every_commit_and_writers_notify_only_while_it_waits(pg
         assert len(list(bystander.notifies(timeout=30, stop_after=1))) == 1
     pg.tracker.close()
     eventually(lambda: not pg.sql(HELD))
+
+
+def test_a_listener_comes_back_after_its_connection_is_ended(pg):
+    heard = queue.SimpleQueue()
+    pg.with_tickets().tracker.listen(heard.put)
+    assert heard.get(timeout=30) == "Tickets"
+    pg.sql(HELD.replace("SELECT 1", "SELECT pg_terminate_backend(pid)"), "DELETE FROM tickets")
+    assert heard.get(timeout=30) == "Tickets"
+    eventually(lambda: pg.sql(HELD))
+
+
+def test_behind_pgbouncer_the_doctor_says_that_nothing_listens(postgres, pg):
+    with PgBouncer(postgres) as pooler:
+        pg.with_tickets().declare(pooler.url(pg.url), Tickets={"table": "tickets"})
+        [warning] = [each for each in pg.tracker.examine() if each.level != "ok"]
+    assert "connection pooler" in warning.detail
 
 
 def test_with_notify_off_writers_never_notify(pg):

@@ -70,6 +70,8 @@ def _cancelled(steps: list[Version]) -> Net:
 
     This does not rest on the order of entries, which swapped keys and the application's own triggers upset.
     """
+    if len(steps) == 2 and steps[0].sign < 0 < steps[1].sign and steps[0].image != steps[1].image:
+        return Net(steps[:1], steps[1:], steps)
     waiting: dict[str, list[Version]] = {}
     for version in steps:
         alike = waiting.setdefault(version.image, [])

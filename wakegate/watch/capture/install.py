@@ -31,7 +31,7 @@ class _Site:
     entities: list[str]
 
 
-def install(settings: Settings, *, only_sqlite: bool = False) -> list[str]:
+def install(settings: Settings) -> list[str]:
     """Add, mend and remove triggers, in one transaction a source. Returns a line for each thing done.
 
     Raises Invalid or SourceError. It touches nothing that is already right.
@@ -39,8 +39,6 @@ def install(settings: Settings, *, only_sqlite: bool = False) -> list[str]:
     done = []
     with closing(_catalog(settings)) as catalog:
         for site in _sites(catalog):
-            if only_sqlite and site.source.dialect.name != "sqlite":
-                continue
             if _planned(catalog, site):
                 with _reaching(site), writing(site.source) as snapshot:
                     # Planned again under the lock, since another `migrate` may have come first.
@@ -49,6 +47,27 @@ def install(settings: Settings, *, only_sqlite: bool = False) -> list[str]:
                             snapshot.connection.execute(statement)
                         done.append(f"{site.title}: {step.summary}")
     return done
+
+
+def install_new(settings: Settings) -> None:
+    """For `wakegate run` on a SQLite store, which migrates itself: capture its tables that never were.
+
+    It mends and removes nothing, so a lost trigger still shows as an error.
+    """
+    own = [name for name, each in settings.entities.items() if each.capture and not each.source]
+    with closing(_catalog(settings)) as catalog:
+        for name in own:
+            source = catalog.source(name)
+            if source.dialect.name != "sqlite":
+                return
+            try:
+                with writing(source) as snapshot:
+                    if slug(name) not in KINDS["sqlite"].triggers.installed(snapshot):
+                        entity = catalog.entity(snapshot, name)
+                        for statement in kind_of(entity).triggers.installation(snapshot, entity):
+                            snapshot.connection.execute(statement)
+            except (Invalid, SourceError) as error:
+                log.warning("capture_not_installed", entity=name, cause=str(error))
 
 
 def install_sql(settings: Settings) -> str:
