@@ -128,14 +128,7 @@ def _write(tx: Tx, settings: Settings, endings: list[Ending], rows: dict[str, Ro
 def _reported_usage(ending: Ending) -> ModelCall | None:
     if not (isinstance(ending.outcome, Reply) and (usage := ending.outcome.usage)):
         return None
-    return ModelCall(
-        use="agent",
-        routine_id=ending.run.routine_id,
-        run_id=ending.run.id,
-        input_tokens=max(usage.input_tokens, usage.total_tokens - usage.output_tokens),
-        output_tokens=usage.output_tokens,
-        cost_usd=usage.cost_usd,
-    )
+    return model_calls.reported(usage, ending.run.routine_id, ending.run.id)
 
 
 def _end(tx: Tx, settings: Settings, ending: Ending, row: Row, basis: Basis) -> Ended:

@@ -16,7 +16,8 @@ def load(tx: Tx, routine_id: str, agent: str, owner_id: str | None) -> str | Non
         conversation.c.agent == agent.casefold(),
         conversation.c.user_id == owner_id,
     )
-    return tx.conn.scalar(wanted)
+    content: str | None = tx.conn.scalar(wanted)
+    return content
 
 
 def save(

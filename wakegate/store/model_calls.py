@@ -7,6 +7,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from wakegate.routine.reply import Usage
 from wakegate.routine.routine import Routine
 from wakegate.store.database import Tx
 from wakegate.store.dialect import ID, TIME, among, insert_batch
@@ -54,6 +55,18 @@ class ModelCall:
 
 
 _NAMES = tuple(each.name for each in fields(ModelCall))
+
+
+def reported(usage: Usage, routine_id: str, run_id: str) -> ModelCall:
+    """The usage that an outside target gave in its reply."""
+    return ModelCall(
+        use="agent",
+        routine_id=routine_id,
+        run_id=run_id,
+        input_tokens=max(usage.input_tokens, usage.total_tokens - usage.output_tokens),
+        output_tokens=usage.output_tokens,
+        cost_usd=usage.cost_usd,
+    )
 
 
 def record(tx: Tx, calls: Iterable[ModelCall]) -> None:

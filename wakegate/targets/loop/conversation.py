@@ -92,7 +92,7 @@ class Conversation(BaseModel):
 
     def before(self, messages: list[ModelMessage]) -> list[ModelMessage]:
         """All that is still read of past wakes, and then `messages`."""
-        first, *rest = (*(message for turn in self.turns for message in turn.messages), *messages)
+        first, *rest = [message for turn in self.turns for message in turn.messages] + messages
         [opening] = first.parts
         assert isinstance(opening, UserPromptPart)
         # In one message, since some chat templates refuse two user turns in a row.

@@ -123,14 +123,7 @@ async def _call(tree: Tree, target_type: str, name: str, call_id: str, given: Ar
         raise Invalid(result.cause + (" (it may work later)" if result.retry else ""))
     assert isinstance(result, Replied)
     if usage := read_reply(result.body, datetime.now(UTC), ZoneInfo("UTC")).usage:
-        call = model_calls.ModelCall(
-            use="agent",
-            routine_id=wake.routine.id,
-            run_id=wake.id,
-            input_tokens=max(usage.input_tokens, usage.total_tokens - usage.output_tokens),
-            output_tokens=usage.output_tokens,
-            cost_usd=usage.cost_usd,
-        )
+        call = model_calls.reported(usage, wake.routine.id, wake.id)
         await tree.targets.store.write(model_calls.record, [call])
         tree.bill.tokens += call.input_tokens + call.output_tokens
         tree.bill.cost += usage.cost_usd
