@@ -1,12 +1,15 @@
 import random
 import re
 import sqlite3
+from dataclasses import replace
 
 import pytest
 
 from tests.watch.screening import bench_on
 from wakegate.routine.errors import Invalid
 from wakegate.watch.errors import QueryError
+from wakegate.watch.screen.filter import screen
+from wakegate.watch.sources.table import Column
 
 
 @pytest.fixture(scope="module", params=["postgres", "sqlite", "mariadb"])
@@ -77,6 +80,12 @@ def test_w10_names_match_in_any_case_and_percent_is_text(bench):
 def test_accepted_filters_select_the_rows_that_they_describe(bench):
     expected = EVERYWHERE | SQL_SERVER | OWN[bench.dialect]
     assert {text: bench.matching(text) for text in expected} == expected
+
+
+def test_a_column_may_be_named_by_a_word_that_only_other_databases_reserve(bench):
+    for name in ("release", "show", "call", "qualify", "type", "year"):
+        entity = replace(bench.entity, columns=(Column(name, "int"),))
+        assert screen(f"{name} = 1 OR abs({name}) > 2", entity, bench.lookup).columns == {name}
 
 
 REFUSED = {

@@ -13,7 +13,7 @@ from wakegate.watch.screen.habits import check_habits
 from wakegate.watch.screen.names import Lookup, Resolver
 from wakegate.watch.screen.pieces import check_calls, pieces_of, sql_of
 from wakegate.watch.screen.stability import is_stable
-from wakegate.watch.screen.tokens import tokens_of
+from wakegate.watch.screen.tokens import LEAD, free_names, tokens_of
 from wakegate.watch.screen.vocabulary import VOCABULARIES
 
 MAX_CHARACTERS = 4000
@@ -53,7 +53,9 @@ def _screen(text: str, entity: Entity, lookup: Lookup) -> Filter:
     if len(text) > MAX_CHARACTERS:
         raise Invalid(f"it is longer than {MAX_CHARACTERS:,} characters")
     dialect, words = _dialect(entity.dialect.name), VOCABULARIES[entity.dialect.name]
+    text = LEAD + text
     tokens = tokens_of(text, dialect, entity.dialect.name)
+    free_names(tokens, entity, words)
     check_calls(tokens, words)
     resolver = Resolver(entity, lookup, words)
     resolver.resolve(_parse(text, tokens, dialect))

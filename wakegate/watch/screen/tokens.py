@@ -7,28 +7,33 @@ from sqlglot import Dialect, TokenError
 from sqlglot.tokenizer_core import Token, TokenType
 
 from wakegate.routine.errors import Invalid
-from wakegate.watch.screen.vocabulary import CLOCK_SYNONYMS
+from wakegate.watch.entity import Entity
+from wakegate.watch.screen.vocabulary import CLOCK_SYNONYMS, Vocabulary
 
 T = TokenType
 MAX_DEPTH = 24
+LEAD = ", "
+"""Put before a filter, or sqlglot would take a first column named `release` or `show` for a command."""
 
 # Only comments that every database ends in the same place. MySQL runs what is inside /*! */.
 _BLANK = re.compile(r"(?:\s|--[^\r\n]*+|/\*(?![!+]|M!)(?:(?!/\*|\*/).)*+\*/)*+", re.DOTALL)
 _SUBSCRIPTED = frozenset((T.VAR, T.IDENTIFIER, T.R_PAREN, T.R_BRACKET))
+_VALUES = frozenset((T.VAR, T.IDENTIFIER, T.STRING, T.NUMBER, T.HEX_STRING, T.BIT_STRING))
 _ODD_STRINGS = frozenset((T.BYTE_STRING, T.UNICODE_STRING, T.HEREDOC_STRING, T.RAW_STRING))
 
 
 def tokens_of(text: str, dialect: Dialect, name: str) -> list[Token]:
+    """`text` begins with `LEAD`."""
     if "\0" in text:
         raise Invalid("it holds a NUL character")
     try:
-        tokens = dialect.tokenize(text)
+        lead, *tokens = dialect.tokenize(text)
     except TokenError:
         raise Invalid("a quote or a comment is not closed; inside text, write ' as ''") from None
     if not tokens:
         raise Invalid("it holds no condition; leave it empty to watch every row")
-    if any(token.comments for token in tokens):
-        _check_comments(text, tokens)
+    if lead.comments or any(token.comments for token in tokens):
+        _check_comments(text, [lead, *tokens])
     if "[" in text:
         tokens = _bracketed_names(text, tokens)
     _check_nesting(tokens)
@@ -46,6 +51,17 @@ def tokens_of(text: str, dialect: Dialect, name: str) -> list[Token]:
         if token.token_type is T.STRING and text[token.start] == '"':
             raise Invalid(f"\"{token.text[:40]}\" could be a name or text: write `name` or 'text'")
     return _respelt_calls(tokens, name) if "(" in text else tokens
+
+
+def free_names(tokens: list[Token], entity: Entity, words: Vocabulary) -> None:
+    """A word that only sqlglot reserves, for some other database's sake, may be a column."""
+    for token in tokens:
+        if token.token_type in _VALUES or not token.text[:1].isalpha():
+            continue
+        word = token.text.upper()
+        is_listed = word in words.keywords or word in words.types or word in words.functions
+        if not is_listed and any(column.name.upper() == word for column in entity.columns):
+            token.token_type = T.VAR
 
 
 def _check_comments(text: str, tokens: list[Token]) -> None:
