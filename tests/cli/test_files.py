@@ -101,7 +101,9 @@ def test_one_bad_routine_stops_all_and_every_problem_is_named(cli):
       - {name: good, target_id: triage}
       - {name: a, target_id: triage, cron_expresion: "@daily"}
       - {name: b, target_id: triage, owner: opps}
-      - {name: c, target_id: triage, wake_configuration: {watchedEntities: [{entityName: Tickets, filter: nope = 1}]}}
+      - name: c
+        target_id: triage
+        wake_configuration: {watchedEntities: [{entityName: Tickets, filter: nope = 1}]}
       - {name: d, target_id: triage, wake_configuration: {workstreamKey: K}}
       - {name: e, target_id: Triage, wake_configuration: {workstreamKey: k}}
       - {name: good, target_id: triage}
@@ -124,7 +126,7 @@ def test_one_bad_routine_stops_all_and_every_problem_is_named(cli):
 
 def test_a_clash_that_only_the_database_sees_leaves_nothing_behind(cli):
     cli.add(config={"workstreamKey": "k"})
-    text = "{users: [{name: ops}], routines: [{name: b, target_id: triage, wake_configuration: {workstreamKey: K}}]}"
+    text = "users: [{name: ops}]\n---\n{name: b, target_id: triage, wake_configuration: {workstreamKey: K}}"
     assert "same workstreamKey" in cli.refusal("apply", cli.write(text))
     assert cli.sql("SELECT * FROM app_user") == []
 
@@ -214,8 +216,12 @@ def test_yaml_reads_words_times_and_dates_as_text(lite):
     first = lite.json("export")["routines"][0]
     assert first["description"] == "off"
     assert first["starting_payload"] == {
-        "country": "NO", "at": "17:30", "on": "2030-01-31", "code": "010",
-        "n": 1000.0, "yes": True,
+        "country": "NO",
+        "at": "17:30",
+        "on": "2030-01-31",
+        "code": "010",
+        "n": 1000.0,
+        "yes": True,
     }
 
 
@@ -246,6 +252,8 @@ def test_a_file_means_the_same_however_it_was_saved(lite, saved):
         ("a.yaml", PLAIN + "    description: !!python/name:os.system\n", "not valid YAML"),
         ("a.yaml", PLAIN.encode("utf-16"), "save it as UTF-8"),
         ("a.yaml", PLAIN.encode("cp1252"), "save it as UTF-8"),
+        ("a.yaml", PLAIN.replace("name: ", "name:\xa0"), "no-break space"),
+        ("a.yaml", f"```yaml\n{PLAIN}```\n", "remove the ```"),
         ("a.yaml", "# nothing\n", "it is empty"),
         ("a.yaml", "[" * 500, "nested deeper"),
         (
@@ -263,6 +271,12 @@ def test_a_file_means_the_same_however_it_was_saved(lite, saved):
 )
 def test_a_bad_file_is_refused_with_its_cause(lite, name, content, cause):
     assert cause in lite.refusal("apply", lite.write(content, name))
+
+
+@pytest.mark.parametrize("name", ["Café", "cafe\u0301"])
+def test_a_name_that_only_looks_the_same_makes_no_second_routine(lite, name):
+    lite("apply", lite.write(PLAIN))
+    assert "differs from" in lite.refusal("apply", lite.write(PLAIN.replace("café", name)))
 
 
 def test_a_source_that_is_down_fails_validate_but_not_apply(lite):

@@ -125,6 +125,25 @@ def test_a_command_in_the_wrong_folder_leaves_no_store_behind(folder):
     assert "No such file" in invoke("list", "-c", "absent.toml", status=1).stderr
 
 
+def test_settings_saved_on_windows_are_read(folder):
+    (folder / "wakegate.toml").write_text('[entities."Comptes clés"]\r\n  table="t"  \r\n', "utf-8-sig")
+    assert list(load_settings().entities) == ["Comptes clés"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('listen =\xa0":1"', "no-break space"),
+        ("```toml\n```", "remove the ```"),
+        ('[agents.a]\nargv = ["true"]', "'kind' is missing"),
+        ('[entities.a]\ntable = "t"\nsource = ""', "entities.a.source"),
+    ],
+)
+def test_a_slip_in_the_settings_is_named(folder, text, cause):
+    (folder / "wakegate.toml").write_text(text)
+    assert cause in invoke("validate", status=1).stderr
+
+
 def test_config_is_read_before_and_after_the_commands_name(lite):
     lite.add()
     lite.file.rename("other.toml")

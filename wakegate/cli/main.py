@@ -1,5 +1,7 @@
 """The `wakegate` command. Each command imports what it needs when it runs, so that --help stays quick."""
 
+import atexit
+import gc
 from typing import Annotated, Any
 
 import typer
@@ -111,4 +113,7 @@ def _before(
 
 
 def main() -> None:
+    # Imports and large lists make many objects and little garbage.
+    gc.set_threshold(200_000, 20, 20)
+    atexit.register(gc.freeze)
     app(prog_name="wakegate")

@@ -113,6 +113,9 @@ def storable_json(value: Any) -> str:
     """JSON text as long as PostgreSQL will make it, so that a size limit holds there too."""
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        text.encode()
+    except UnicodeEncodeError:
+        raise Invalid("half of a surrogate pair is not valid Unicode, and cannot be stored") from None
     except ValueError:
         raise Invalid("a number is too large to be stored") from None
     if "\\u0000" in text.replace("\\\\", ""):

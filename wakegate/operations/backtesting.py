@@ -232,7 +232,7 @@ def _caveats(
     ):
         yield "Checks that found no change left no record, and the draft could have woken on some of them."
     if any(each.woke != each.really_woke for each in replayed):
-        yield "Other wakes would have led to another resumeState and other writes; the replay uses the real ones."
+        yield "Other wakes would have left another resumeState and other rows; it uses the real ones."
         yield "After a difference, pendingCount is rebuilt from samples, and no limit on wakes is applied."
     if any(each.past.line.count > 1 for each in replayed):
         yield "Checks in a row that ended alike were kept as one, and are replayed as one."

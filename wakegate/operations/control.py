@@ -57,8 +57,8 @@ def signal(
     scope: Scope | None = None,
 ) -> Signalled:
     text = None if payload is None else storable_json(payload)
-    if text and (storable(text, len(text)) != text or len(text.encode()) > MAX_SIGNAL_BYTES):
-        raise Invalid("the payload of a signal is at most 64 KiB of valid Unicode")
+    if text and len(text.encode()) > MAX_SIGNAL_BYTES:
+        raise Invalid("the payload of a signal is at most 64 KiB")
     if dedupe_key and storable(dedupe_key, MAX_DEDUPE_KEY) != dedupe_key:
         raise Invalid(f"a dedupe key is at most {MAX_DEDUPE_KEY} characters, and none of them NUL")
     with parts.store.begin() as tx:

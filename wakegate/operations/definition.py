@@ -105,7 +105,7 @@ class Definition(Camel):
             raise Invalid(causes(error)) from None
 
     @classmethod
-    def of(cls, row: Row) -> Self:
+    def of(cls, row: Row) -> "Definition":
         """Of any stored row, valid or not. JSON that does not parse stays text."""
         return cls.model_construct(**values_of(row))
 

@@ -100,7 +100,7 @@ def next_checks(row: Row, first: datetime | None, now: datetime) -> list[datetim
     if row.status != "Active" or row.hold == "invalid":
         return []
     cron, zone = (row.cron_expression or "").strip() or None, row.timezone.strip() or "UTC"
-    schedule, found = Schedule(row.schedule_mode, cron, zone, row.start_at, row.end_at), []
+    schedule, found = Schedule(row.schedule_mode, cron, zone, row.start_at, row.end_at), list[datetime]()
     with suppress(Invalid):
         moment = first or schedule.first_check(now)
         while moment and len(found) < NEXT_CHECKS:

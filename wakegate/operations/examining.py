@@ -78,7 +78,7 @@ def _store(parts: Parts) -> Iterator[Finding]:
                 health.ungranted(tx),
             )
         if ungranted:
-            mend = f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {SCHEMA} to it, and USAGE on that"
+            mend = f"GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {SCHEMA} TO that user"
             yield Finding("store", "problem", f"this user lacks rights on {', '.join(ungranted)}", mend)
             return
         require_current(parts.store)

@@ -67,7 +67,8 @@ class Past:
                 if not is_same or score is None or step.answer == "unread":
                     return None
                 wakes = score >= decision.threshold
-                reason = f"the recorded likelihood {score:g} is {'at least' if wakes else 'below'} {decision.threshold:g}"
+                side = "at least" if wakes else "below"
+                reason = f"the recorded likelihood {score:g} is {side} {decision.threshold:g}"
             if not wakes:
                 return "skip", reason
         if draft.tier3_wake_prompt_id:

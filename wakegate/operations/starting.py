@@ -101,7 +101,7 @@ def write_settings(
     offered: Mapping[str, Table],
     wanted: Sequence[str],
 ) -> Started:
-    """The tables that are not `wanted` are written as comments: an entity lets every routine read its rows."""
+    """The tables that are not `wanted` become comments: an entity lets every routine read its rows."""
     if store_url:
         Store(store_url).close()
     chosen = list(dict.fromkeys(_chosen(name, offered) for name in wanted))

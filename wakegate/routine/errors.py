@@ -42,11 +42,21 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     return f' (did you mean "{spellings[nearest[0]]}"?)' if nearest else ""
 
 
+def slip_near(text: str, line: int) -> str:
+    """A hint for a syntax error on this line (from 1), where the cause is one that pasting brings along."""
+    near = text.split("\n")[max(line - 2, 0) : line]
+    if any("\xa0" in each for each in near):
+        return " (there is a no-break space here or on the line before: type an ordinary one)"
+    return " (remove the ``` lines around the text)" if near and near[-1].startswith("```") else ""
+
+
 def causes(error: ValidationError) -> str:
     """Pydantic's findings on one line, without the values, which may be secrets."""
     found = []
     for each in error.errors(include_input=False, include_url=False):
         place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in each["loc"])
         message = each["msg"].removeprefix("Value error, ")
+        if each["type"] == "union_tag_not_found":
+            message = f"the key {each['ctx']['discriminator']} is missing"
         found.append(f"{place.lstrip('.')}: {message}" if place else message)
     return "; ".join(found[:5])

@@ -1,6 +1,7 @@
 """Read the settings from their file, a secrets directory and the environment, in rising precedence."""
 
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from pydantic_settings import (
 )
 from pydantic_settings.exceptions import SettingsError
 
-from wakegate.routine.errors import Invalid, causes
+from wakegate.routine.errors import Invalid, causes, slip_near
 from wakegate.settings.root import Settings
 
 DEFAULT_FILE = Path("wakegate.toml")
@@ -33,7 +34,7 @@ def settings_file(given: Path | None = None) -> Path | None:
 def load_settings(given: Path | None = None) -> Settings:
     path = settings_file(given)
     try:
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path else {}
+        values = tomllib.loads(text := path.read_text(encoding="utf-8-sig") if path else "")
         return Settings.model_validate(_overlay(_overlay(values, _secrets()), EnvSettingsSource(_Outside)()))
     except ValidationError as error:
         cause = causes(error)
@@ -41,7 +42,10 @@ def load_settings(given: Path | None = None) -> Settings:
         cause = "the file is not UTF-8 text; save it as UTF-8"
     except OSError as error:
         cause = str(error.strerror)
-    except (tomllib.TOMLDecodeError, SettingsError) as error:
+    except tomllib.TOMLDecodeError as error:
+        line = re.search(r"at line (\d+)", str(error))
+        cause = f"not valid TOML: {error}{slip_near(text, int(line[1])) if line else ''}"
+    except SettingsError as error:
         cause = str(error)
     raise Invalid(f"{path or 'settings'}: {cause}")
 

@@ -15,7 +15,7 @@ class SourceSettings(Strict):
 
 class EntitySettings(Strict):
     table: str
-    source: str | None = None
+    source: str | None = Field(None, min_length=1)
     key: tuple[str, ...] = ()
     updated_at: str | None = None
     columns: tuple[str, ...] = ()

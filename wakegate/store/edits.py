@@ -40,6 +40,10 @@ def named(tx: Tx, names: Collection[str]) -> dict[str, Row]:
     return {row.name: row for row in routines.rows(tx, select, rows=[(name,) for name in names])}
 
 
+def names(tx: Tx) -> list[str]:
+    return list(tx.run(sa.select(r.name)).scalars())
+
+
 def delete(tx: Tx, routine_id: str) -> None:
     tx.run(sa.delete(user_routine).where(r.id == routine_id))
 

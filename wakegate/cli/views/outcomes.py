@@ -79,9 +79,8 @@ def validated(found: "Validation") -> None:
     _problems(found.warnings, "warning")
     _problems(found.problems, "error")
     verdict = count(len(found.problems), "problem") if found.problems else "all valid"
-    screen.say(
-        f"Checked the settings, {count(found.routines, 'routine')} and {count(found.prompts, 'prompt')}: {verdict}."
-    )
+    checked = f"{count(found.routines, 'routine')} and {count(found.prompts, 'prompt')}"
+    screen.say(f"Checked the settings, {checked}: {verdict}.")
 
 
 def _problems(problems: "list[Problem]", level: str) -> None:

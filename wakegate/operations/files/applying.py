@@ -82,7 +82,7 @@ def _checked(
 
 def _check_routines(parts: Parts, planned: Plan, now: datetime, progress: Progress) -> list[Problem]:
     # An inactive owner holds a routine, but is no fault in its definition.
-    rows, unchecked = [row._replace(owner_is_active=True) for row in planned.rows.values()], []
+    rows, unchecked = [row._replace(owner_is_active=True) for row in planned.rows.values()], list[Problem]()
     for start in range(0, len(rows), BATCH):
         progress(start, len(rows))
         for row, fault in faults_of(parts, rows[start : start + BATCH], now):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -36,6 +36,9 @@ class User(Strict):
     timezone: Text | None = None
     is_active: bool = True
     db_role: Text | None = None
+
+
+T = TypeVar("T", User, Prompt, Definition)
 
 
 @dataclass(slots=True)
@@ -94,9 +97,8 @@ def _items(document: Any) -> Iterator[tuple[str, int, Any]]:
         if str(key).startswith(("x-", "$")):
             continue
         if squashed(key) not in _SECTIONS:
-            raise Invalid(
-                f'unknown section "{key}"{did_you_mean(str(key), _SECTIONS) or " (use routines, prompts or users)"}'
-            )
+            hint = did_you_mean(str(key), _SECTIONS) or " (use routines, prompts or users)"
+            raise Invalid(f'unknown section "{key}"{hint}')
         if not isinstance(items, list | None):
             raise Invalid(f'"{key}" should be a list: begin each item with "- name:"')
         yield from ((_SECTIONS[squashed(key)], place, item) for place, item in enumerate(items or (), 1))
@@ -125,24 +127,24 @@ def _add(bundle: Bundle, kind: str, subject: str, item: Any) -> None:
 
 
 def _define(bundle: Bundle, kind: str, subject: str, given: dict[str, Any], keys: dict[str, str]) -> str:
-    known: dict[str, Any]
-    defined: User | Prompt | Definition
     if kind == "user":
-        known, defined = bundle.users, User.model_validate(respelt(User, given, {}))
-    elif kind == "prompt":
+        return _keep(bundle.users, User.model_validate(respelt(User, given, {})))
+    if kind == "prompt":
         given = respelt(Prompt, given, {"templatetext": "template"})
         given |= {
             key: json_in(given[key]) for key in ("parameters", "output_schema", "children") if key in given
         }
-        known, defined = bundle.prompts, Prompt.model_validate(given)
-    else:
-        if unsupported := [keys[key] for key in sorted(_NOT_SUPPORTED & keys.keys()) if given[keys[key]]]:
-            cause = f"left out, as wakegate has no such column: {', '.join(unsupported)}"
-            bundle.warnings.append(Problem(subject=subject, cause=cause))
-        # MemberJunction gives both, and only the name means anything here.
-        dropped = _NOT_DEFINED | _NOT_SUPPORTED | ({"userid"} if given.get(keys.get("user", "")) else set())
-        kept = {key: value for key, value in given.items() if squashed(key) not in dropped}
-        known, defined = bundle.routines, Definition.read(kept)
+        return _keep(bundle.prompts, Prompt.model_validate(given))
+    if unsupported := [keys[key] for key in sorted(_NOT_SUPPORTED & keys.keys()) if given[keys[key]]]:
+        cause = f"left out, as wakegate has no such column: {', '.join(unsupported)}"
+        bundle.warnings.append(Problem(subject=subject, cause=cause))
+    # MemberJunction gives both, and only the name means anything here.
+    dropped = _NOT_DEFINED | _NOT_SUPPORTED | ({"userid"} if given.get(keys.get("user", "")) else set())
+    kept = {key: value for key, value in given.items() if squashed(key) not in dropped}
+    return _keep(bundle.routines, Definition.read(kept))
+
+
+def _keep(known: dict[str, T], defined: T) -> str:
     if defined.name in known:
         raise Invalid("it is defined twice")
     known[defined.name] = defined

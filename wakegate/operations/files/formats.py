@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from wakegate.routine.errors import Invalid
+from wakegate.routine.errors import Invalid, slip_near
 
 MAX_DEPTH = 64
 MAX_REPEATED = 5_000_000
@@ -67,7 +67,8 @@ def from_json(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
-        raise Invalid(f"line {error.lineno}, column {error.colno}: not valid JSON: {error.msg}") from None
+        place, hint = f"line {error.lineno}, column {error.colno}", slip_near(text, error.lineno)
+        raise Invalid(f"{place}: not valid JSON: {error.msg}{hint}") from None
     except RecursionError:
         raise Invalid(f"it is nested deeper than the limit of {MAX_DEPTH} levels") from None
     except ValueError as error:
@@ -115,12 +116,10 @@ def _check_size(text: str) -> None:
 def _placed(error: yaml.MarkedYAMLError, text: str) -> str:
     if not (mark := error.problem_mark):
         return f"not valid YAML: {error.problem}"
-    line, hint = "".join(text.splitlines()[mark.line : mark.line + 1]), ""
+    line, hint = "".join(text.splitlines()[mark.line : mark.line + 1]), slip_near(text, mark.line + 1)
     if re.match(r" *\t", line):
         hint = " (indent with spaces, not tabs)"
-    elif "\xa0" in line:
-        hint = " (the line has a no-break space: type an ordinary one)"
-    elif re.search(r":\s+([*@!{%`]|[^'\"].*: )", line):
+    elif not hint and re.search(r":\s+([*@!{%`]|[^'\"].*: )", line):
         hint = " (put the value in quotes)"
     return f"line {mark.line + 1}, column {mark.column + 1}: not valid YAML: {error.problem}{hint}"
 

@@ -1,5 +1,6 @@
 """What applying a bundle would change."""
 
+import unicodedata
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -101,14 +102,28 @@ def plan(tx: Tx, bundle: Bundle, *, replace_state: bool) -> Plan:
             continue
         planned.note("routine", name, routine_record(before) if before else None, routine_record(row))
         planned.warnings += [Problem(subject=subject, cause=cause) for cause in _kept(definition, row)]
+    planned.problems += _lookalikes(tx, bundle, planned.names("routine", "create"))
     return planned
+
+
+def _lookalikes(tx: Tx, bundle: Bundle, created: list[str]) -> Iterator[Problem]:
+    """A name that was retyped or pasted would otherwise make a second routine, and every wake twice."""
+
+    def looks(name: str) -> str:
+        return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+    others = {looks(name): name for name in edits.names(tx) if name not in bundle.routines} if created else {}
+    for name in created:
+        if other := others.get(looks(name)):
+            cause = f"the stored routine {other!a} differs from {name!a} only in case, spaces or Unicode form"
+            yield Problem(subject=f'routine "{name}"', cause=f"{cause}; use that name, or a distinct one")
 
 
 def _users(tx: Tx, planned: Plan) -> None:
     users = {user.name: user for user in owners.every(tx)}
     for name, given in planned.bundle.users.items():
         old = users.get(name)
-        values = {
+        values: dict[str, Any] = {
             key: None if value == "" else value for key, value in given.model_dump(exclude_unset=True).items()
         }
         base = old or User(planned.bundle.ids.get(("user", name)) or str(uuid.uuid4()), name)
