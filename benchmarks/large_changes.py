@@ -21,10 +21,11 @@ MEMORY_LIMIT_MB = 500
 
 @contextmanager
 def timed(label):
-    started = time.perf_counter()
+    started, cpu_before = time.perf_counter(), time.process_time()
     yield
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    print(f"  {label:<42}{time.perf_counter() - started:8.2f} s   peak {peak:4.0f} MB", flush=True)
+    seconds, cpu = time.perf_counter() - started, time.process_time() - cpu_before
+    print(f"  {label:<38}{seconds:8.2f} s {cpu:8.2f} s of Python   peak {peak:4.0f} MB", flush=True)
     assert peak < MEMORY_LIMIT_MB, f"past the limit of {MEMORY_LIMIT_MB} MB"
 
 
