@@ -71,9 +71,8 @@ def start(rig):
 
 def _commits_a_second(site, data, clients):
     script = site.folder / "update.sql"
-    script.write_text(
-        f"\\set id random(1, {data.rows})\nUPDATE tasks SET priority = priority + 1, updated_at = now() WHERE id = :id;"
-    )
+    update = "UPDATE tasks SET priority = priority + 1, updated_at = now() WHERE id = :id;"
+    script.write_text(f"\\set id random(1, {data.rows})\n{update}")
     command = [program("pgbench"), "-n", "-f", script, "-c", str(clients), "-T", "4", site.url]
     return float(
         re.search(

@@ -14,7 +14,9 @@ import psycopg
 from benchmarks.figures import Figure
 from benchmarks.rig import PEERS, Data, watching
 
-CHANGE = "UPDATE tasks SET priority = priority + 1, updated_at = clock_timestamp() WHERE id = %s RETURNING owner_id"
+CHANGE = """
+    UPDATE tasks SET priority = priority + 1, updated_at = clock_timestamp() WHERE id = %s RETURNING owner_id
+"""
 SIGNAL = """
     WITH task AS (SELECT owner_id FROM tasks WHERE id = %s),
          sent AS (INSERT INTO wakegate.signal (routine_id)

@@ -26,8 +26,8 @@ SELECT setseed(0.5);
 CREATE TABLE tasks (id bigint, owner_id integer NOT NULL, status text NOT NULL, title text NOT NULL,
                     priority integer NOT NULL, updated_at timestamptz NOT NULL);
 INSERT INTO tasks
-SELECT n, floor(random() * {owners}), (ARRAY['Open', 'Doing', 'Blocked', 'Done'])[1 + n % 4], 'Task ' || md5(n::text),
-       n % 5, now() - random() * interval '300 days' - interval '1 hour'
+SELECT n, floor(random() * {owners}), (ARRAY['Open', 'Doing', 'Blocked', 'Done'])[1 + n % 4],
+       'Task ' || md5(n::text), n % 5, now() - random() * interval '300 days' - interval '1 hour'
 FROM generate_series(1, {rows}) n;
 ALTER TABLE tasks ADD PRIMARY KEY (id);
 CREATE INDEX tasks_owner ON tasks (owner_id);

@@ -38,7 +38,8 @@ async def gate(pool, queries, post, jobs):
         async with pool.acquire() as connection:
             seen = await connection.fetchval("SELECT seen FROM cursors WHERE owner_id = $1", owner)
             changed, now = await connection.fetchrow(
-                "SELECT count(*), now() FROM tasks WHERE owner_id = $1 AND status <> 'Done' AND updated_at > $2",
+                "SELECT count(*), now() FROM tasks "
+                "WHERE owner_id = $1 AND status <> 'Done' AND updated_at > $2",
                 owner,
                 seen,
             )

@@ -7,6 +7,11 @@ from wakegate.store import prompts
 def choices(parts: Parts) -> dict[str, list[str]]:
     settings = parts.settings
     with parts.store.read() as tx:
-        found = {"agents": settings.agents, "actions": settings.actions, "prompts": prompts.names(tx)}
-    found |= {"entities": settings.entities, "channels": settings.channels}
-    return {kind: sorted(names) for kind, names in found.items()}
+        prompt_names = prompts.names(tx)
+    return {
+        "agents": sorted(settings.agents),
+        "actions": sorted(settings.actions),
+        "prompts": sorted(prompt_names),
+        "entities": sorted(settings.entities),
+        "channels": sorted(settings.channels),
+    }

@@ -10,6 +10,7 @@ from wakegate.store.database import Tx
 from wakegate.store.dialect import TIME
 from wakegate.store.listing import Scope, has_id, within
 from wakegate.store.model_calls import model_call
+from wakegate.store.runs import LIVE
 from wakegate.store.tables import routine_check, routine_revision, user_routine, user_routine_run
 
 r, run, check = user_routine.c, user_routine_run.c, routine_check.c
@@ -58,6 +59,9 @@ def runs(
     if status:
         # Written out, so that SQLite matches it to the partial indexes.
         select = select.where(run.status == sa.literal(status, literal_execute=True))
+    if status in ("Pending", "Running") and not routine_id:
+        # They are few, and SQLite would rather walk all runs in order than sort these.
+        select = select.where(run.id.in_(sa.select(run.id).where(LIVE).correlate(None)))
     if before:
         moment = sa.literal(before[0], TIME)
         select = select.where(run.created_at <= moment, (run.created_at < moment) | (run.id < before[1]))
@@ -94,26 +98,30 @@ def mean_cost(tx: Tx, routine_id: str, since: datetime) -> float:
 
 def gate_quality(tx: Tx, routine_id: str | None, since: datetime, limit: int) -> list[Record]:
     """How wakes were rated, by what the gate said. Over all routines: those with a rating, worst first."""
-    count, vetoed = sa.func.count, sa.func.coalesce(check.shadow_outcome, "") == "skip"
-    wasted, missed = count().filter(~vetoed, ~run.useful), count().filter(vetoed, run.useful)
-    select = (
+    own = [check.routine_id == routine_id] if routine_id else []
+    # Shadow checks are few, so they are picked out first; joining every run to its check takes far longer.
+    shadows = sa.select(check.run_id, check.shadow_outcome).where(check.shadow_outcome.is_not(None), *own)
+    shadow = shadows.cte("shadow").prefix_with("MATERIALIZED")
+    count, vetoed = sa.func.count, sa.func.coalesce(shadow.c.shadow_outcome, "") == "skip"
+    is_wasted = sa.and_(~vetoed, ~run.useful)
+    counts = (
         sa.select(
-            r.id.label("routine_id"),
-            r.name.label("routine_name"),
+            run.routine_id,
             count().label("wakes"),
             count(run.useful).label("rated"),
-            wasted.label("wasted"),
-            sa.func.coalesce(sa.func.sum(run.cost_usd).filter(~vetoed, ~run.useful), 0).label("wasted_usd"),
-            count(check.shadow_outcome).label("shadowed"),
+            count().filter(is_wasted).label("wasted"),
+            sa.func.coalesce(sa.func.sum(run.cost_usd).filter(is_wasted), 0).label("wasted_usd"),
+            count(shadow.c.run_id).label("shadowed"),
             count().filter(vetoed).label("shadow_skips"),
-            missed.label("missed"),
+            count().filter(vetoed, run.useful).label("missed"),
         )
-        .join_from(routine_check, user_routine_run, run.id == check.run_id)
-        .join(user_routine, r.id == check.routine_id)
-        .where(check.checked_at > since, run.status == "Success", run.cause != "manual")
-        .group_by(r.id, r.name)
+        .outerjoin_from(user_routine_run, shadow, run.id == shadow.c.run_id)
+        .where(run.created_at > since, run.status == "Success", run.cause != "manual")
+        .where(*([run.routine_id == routine_id] if routine_id else []))
+        .group_by(run.routine_id)
+        .subquery()
     )
-    if routine_id:
-        return _records(tx, select.where(check.routine_id == routine_id))
-    telling = select.having(count(run.useful) + count(check.shadow_outcome) > 0)
-    return _records(tx, telling.order_by(missed.desc(), wasted.desc(), r.name).limit(limit))
+    select = sa.select(counts, r.name.label("routine_name")).join(user_routine, r.id == counts.c.routine_id)
+    if not routine_id:
+        select = select.where(counts.c.rated + counts.c.shadowed > 0)
+    return _records(tx, select.order_by(counts.c.missed.desc(), counts.c.wasted.desc(), r.name).limit(limit))

@@ -77,7 +77,8 @@ def find(tx: Tx, reference: str, scope: Scope | None = None) -> Row | None:
 
 def names_near(tx: Tx, text: str, scope: Scope | None) -> list[str]:
     """Some names that begin or end as this text does, from which to suggest one."""
-    text, found = storable(text.strip()), []
+    text = storable(text.strip())
+    found: list[str] = []
     for alike in (
         r.name.istartswith(text[:4], autoescape=True),
         r.name.iendswith(text[-4:], autoescape=True),
@@ -120,7 +121,7 @@ def count_by_state(tx: Tx, selection: Selection) -> dict[str, int]:
 def _chosen(selection: Selection, state: str | None) -> list[sa.ColumnElement[bool]]:
     conditions = selection.conditions()
     chosen = [status.id.in_(sa.select(r.id).where(*conditions))] if conditions else []
-    return [*chosen, status.state == state] if state else chosen
+    return [*chosen, *([status.state == state] if state else ())]
 
 
 def names_starting(tx: Tx, start: str) -> list[str]:

@@ -106,7 +106,7 @@ def _standings(rows: Sequence[Any]) -> list[Standing]:
     return [Standing(row[0], row[1], row[2], Watch._make(row[3:])) for row in rows]
 
 
-def _select_standings() -> sa.Select[Any]:
+def _select_standings() -> sa.Select[*tuple[Any, ...]]:
     is_unread = (s.state != "new") & ((s.checked_version < s.first_version) | (s.checked_version < _LAST))
     return sa.select(s.routine_id, s.state, is_unread, *COLUMNS).select_from(_WITH_WATCH)
 

@@ -56,7 +56,8 @@ def _write(tx: Tx, routines: Sequence[Routine]) -> None:
 
 def screen(looks: Looks, plans: Mapping[str, Sequence[Subscription]]) -> dict[str, Failure]:
     """Resolve each routine's filters and columns, and have the source plan them without reading a row."""
-    groups, failed = defaultdict(list), {}
+    groups = defaultdict(list)
+    failed: dict[str, Failure] = {}
     for planned in plans.values():
         for each in planned:
             if each.state in ("new", "open"):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from wakegate.routine import config
 from wakegate.routine.routine import Routine
-from wakegate.store.subscriptions import Subscription
+from wakegate.store.subscriptions import State, Subscription
 from wakegate.store.watches import Spec, Watch
 
 
@@ -17,8 +17,8 @@ def spec_of(routine: Routine, wanted: config.Watch) -> Spec:
         tuple(sorted(set(wanted.watch_columns))),
         tuple(sorted(set(wanted.ignore_actors))),
         wanted.include_record_changes,
-        owner and owner.db_role,
-        owner and owner.id,
+        owner.db_role if owner else None,
+        owner.id if owner else None,
     )
 
 
@@ -42,7 +42,7 @@ def plan(routine: Routine, current: Sequence[Subscription]) -> list[Subscription
             if each.state == "closed":
                 planned.append(each)
             elif serves and not is_served:
-                state = "new" if each.state == "new" else "open"
+                state: State = "new" if each.state == "new" else "open"
                 planned.append(each._replace(state=state, include_existing=wanted.include_existing))
                 is_served = True
             elif each.state != "new":

@@ -110,7 +110,8 @@ _NOTHING = _Fold()
 def _fold(entries: Iterable[Entry], cap: int) -> _Fold:
     fold = _Fold()
     for key, history in groupby(entries, attrgetter("key")):
-        first, first_unread, diffs, diff_count = None, None, [], 0
+        first, first_unread, diff_count = None, None, 0
+        diffs: list[dict[str, Any]] = []
         for last in history:
             first = first or last
             if last.is_unread:

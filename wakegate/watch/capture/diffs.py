@@ -37,15 +37,17 @@ def fingerprints(
         old = {name: value for e in reversed(steps) if e.sign < 0 for name, value in e.values.items()} | old
         new = {name: value for e in steps if e.sign > 0 for name, value in e.values.items()} | new
         watched = [name for name in watched or old if name in old and name in new]
-    first, last = (None if each is None else _fingerprint(each, watched) for each in (old, new))
+    if watched is None:
+        first, last = digest(before.image, 8) if before else None, digest(after.image, 8) if after else None
+    else:
+        first, last = _fingerprint(old, watched), _fingerprint(new, watched)
     if first and first == last and any(_hides(each, watched) for each in steps):
         first += "?"
     return first, last
 
 
-def _fingerprint(values: Values, watched: Collection[str] | None) -> str:
-    names = sorted(values if watched is None else watched)
-    return digest(repr([values.get(name) for name in names]), 8)
+def _fingerprint(values: Values | None, watched: Collection[str]) -> str | None:
+    return None if values is None else digest(repr([values.get(name) for name in sorted(watched)]), 8)
 
 
 def _hides(version: Version, watched: Collection[str] | None) -> bool:

@@ -32,7 +32,7 @@ class History:
         """What the writes that `since` has not seen come to, leaving out those by the ignored actors."""
         if (since, ignored) not in self._nets:
             unseen = [each for each in self.versions if not since.has_seen(each.stamp)]
-            steps = [each for each in unseen if (each.actor or "").casefold() not in ignored]
+            steps = [e for e in unseen if (e.actor or "").casefold() not in ignored] if ignored else unseen
             if len(steps) == len(unseen):
                 found = _cancelled(steps)
             else:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from wakegate.store.changes import Change
@@ -26,6 +27,11 @@ class Sweep:
     tallies: dict[Plan, Tally] = field(default_factory=lambda: defaultdict(Shelf().tally))
     stuck: set[Plan] = field(default_factory=set)
     """Those whose filter fails on a logged row."""
+
+    @cached_property
+    def _updated_at(self) -> str | None:
+        column = self.log.entity.shown_updated_at
+        return column.name if column else None
 
     def run(self) -> None:
         for chunk in chunks(self.log, set(self.since.values())):
@@ -78,8 +84,9 @@ class Sweep:
             return
         tally, entity = self.tallies[plan], self.log.entity
         tally.gain += gain
-        if present and entity.shown_updated_at:
-            tally.newest = later(tally.newest, plain(present[-1].values.get(entity.shown_updated_at.name)))
+        stamp = present[-1].values.get(self._updated_at) if present and self._updated_at else None
+        if stamp is not None and stamp != tally.newest:
+            tally.newest = later(tally.newest, plain(stamp))
         if old == new:
             return
         change = Change(history.key, old, new, is_cut=len(after) > 1)
@@ -100,7 +107,8 @@ def chunks(log: Log, positions: set[Position]) -> Iterator[list[History]]:
     weight = 0
     for history in histories(log.versions(positions), positions) if positions else ():
         chunk.append(history)
-        weight += sum(max(len(each.image), _BYTES_AT_ONCE // _VERSIONS_AT_ONCE) for each in history.versions)
+        for version in history.versions:
+            weight += len(version.image) + _BYTES_AT_ONCE // _VERSIONS_AT_ONCE
         if weight >= _BYTES_AT_ONCE:
             yield chunk
             chunk, weight = [], 0

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Any, get_args
 
 from fastapi import APIRouter, Response
+from pydantic import JsonValue
 
 from wakegate.operations import editing
 from wakegate.operations.choices import choices
@@ -34,7 +35,7 @@ _OPTIONS = {
 @router.get("/new")
 def new_page(visit: SignedIn) -> Response:
     names = choices(visit.parts)
-    watches = [{"entityName": name, "alias": "rows"} for name in names["entities"][:1]]
+    watches: list[JsonValue] = [{"entityName": name, "alias": "rows"} for name in names["entities"][:1]]
     start = Definition.model_construct(
         name="",
         cron_expression="*/5 * * * *",

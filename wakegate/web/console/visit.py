@@ -91,9 +91,9 @@ async def _anyone(visit: Annotated[Visit, Depends(_served)]) -> Visit:
 
 
 async def _signed_in(visit: Annotated[Visit, Depends(_served)]) -> Visit:
-    if not visit.form_key:
+    if not (key := visit.form_key):
         raise HTTPException(401)
-    visit, key = await _with_form(visit, MAX_FORM_BYTES), visit.form_key
+    visit = await _with_form(visit, MAX_FORM_BYTES)
     if visit.request.method == "POST" and not sessions.is_same(visit.form.get("form_key", ""), key):
         raise HTTPException(403, "This form is not from your present session, so nothing was changed.")
     return visit
