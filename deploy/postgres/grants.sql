@@ -11,6 +11,9 @@ CREATE SCHEMA wakegate AUTHORIZATION wakegate_owner;
 CREATE ROLE wakegate LOGIN NOINHERIT;
 GRANT USAGE ON SCHEMA wakegate TO wakegate;
 
+-- To see that the capture triggers are still right, `migrate` has to see the tables that the daemon sees.
+GRANT wakegate TO wakegate_owner;
+
 -- As defaults, so that they also cover what later migrations create.
 ALTER DEFAULT PRIVILEGES FOR ROLE wakegate_owner IN SCHEMA wakegate
     GRANT SELECT, INSERT, UPDATE, DELETE ON TABLES TO wakegate;

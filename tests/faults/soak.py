@@ -28,7 +28,7 @@ SLACK = {"MB": (1.05, 0), "files": (1, 10), "connections": (1, 6), "rows": (1.2,
 def sample(install, replicas):
     found = {}
     for number, replica in enumerate(replicas, 1):
-        assert replica.get("/readyz")[0] == 200, replica.log[-3000:]
+        replica.ready()
         found[f"replica {number}", "MB"] = replica.metric("process_resident_memory_bytes") / 1e6
         found[f"replica {number}", "files"] = replica.metric("process_open_fds")
     connected = "SELECT pid FROM pg_stat_activity WHERE application_name LIKE 'wakegate%'"

@@ -85,7 +85,9 @@ def test_d13_quiet_checks_and_passing_routines_leave_no_history_and_no_series(pg
 
     def sizes():
         tables = pg_install.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'wakegate'")
-        return {name: count(pg_install, name) for name in (row["tablename"] for row in tables)}
+        # The tally has a row for each hour, tier and outcome, however many checks there are.
+        names = {row["tablename"] for row in tables} - {"check_tally"}
+        return {name: count(pg_install, name) for name in names}
 
     watch_tickets(pg_install)
     daemon = pg_install.start()
@@ -102,6 +104,7 @@ def test_d13_quiet_checks_and_passing_routines_leave_no_history_and_no_series(pg
     # Who made and who deleted each routine is on record, until retention removes that too.
     expected = sizes_before | {"routine_revision": sizes_before["routine_revision"] + 10_000}
     eventually(lambda: sizes() == expected, timeout=60)
+    assert count(pg_install, "check_tally") < 10
     pg_install.sql("UPDATE routine_revision SET changed_at = now() - interval '31 days'")
     pg_install.configure(retention={"prune_every_seconds": 1})
     daemon.send_signal(signal.SIGHUP)

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from tests.support.sql import transaction
 from tests.support.waiting import eventually
+from wakegate.settings.load import load_settings
+from wakegate.watch.capture.install import install as install_capture
 
 WATCH = {
     "watchedEntities": [{"entityName": "tickets", "includeExisting": True}],
@@ -18,7 +20,7 @@ def watch_tickets(install, *, capture=False):
     install.sql("CREATE TABLE tickets (id integer PRIMARY KEY)")
     install.configure(entities={"tickets": {"table": "tickets", "capture": capture}})
     if capture:
-        install.command("migrate")
+        install_capture(load_settings(install.file))
     return install.add(config=WATCH, cron_expression=EVERY_SECOND)
 
 

@@ -10,7 +10,10 @@ from contextlib import suppress
 
 from sqlalchemy.exc import DBAPIError
 
+from tests.conftest import migrated
 from tests.support.sql import transaction
+from wakegate.settings.load import load_settings
+from wakegate.watch.capture.install import install as install_capture
 
 TABLES = ("polled", "captured")
 LANES = 4
@@ -37,7 +40,8 @@ class Workload:
             # A run that failed for good would rightly give its changes to another wake.
             retry={"attempts": 1000, "first_delay_seconds": 0.05},
         )
-        install.command("migrate")
+        migrated(install.url)
+        install_capture(load_settings(install.file))
         for table, lane in itertools.product(TABLES, range(LANES)):
             watch = {"entityName": table, "alias": "items", "extraFilter": f"lane = {lane}"}
             config = {

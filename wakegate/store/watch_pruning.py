@@ -13,7 +13,7 @@ from wakegate.store.subscriptions import remove, s
 from wakegate.store.tables import user_routine
 from wakegate.store.watches import w, watch
 
-PAGE, ROWS = 2000, 20_000
+PAGE, ROWS = 10_000, 20_000
 
 
 def drop_subscriptions(tx: Tx, after: int) -> int:

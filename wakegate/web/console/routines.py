@@ -50,7 +50,8 @@ def revisions_page(visit: SignedIn, routine: str, cursor: str = "") -> Response:
     return _tab(visit, routine, "revisions", revisions=revisions, cursor=cursor)
 
 
-@router.api_route("/{routine}/why", methods=["GET", "POST"])
+@router.get("/{routine}/why")
+@router.post("/{routine}/why")
 def why_page(visit: SignedIn, routine: str) -> Response:
     # Models cost money, so a link never asks them.
     found = explaining.explain(visit.parts, routine, models=visit.request.method == "POST")
