@@ -82,9 +82,13 @@ class Bench:
         scan = self.tracker.scan([routine.id])
         if scan.failed:
             raise scan.failed[routine.id]
-        reading = self.tracker.read([routine])[routine.id]
+        reading = self.read([routine])[routine.id]
         assert routine.id in scan.unread or not any(each.changed_count for each in reading.deltas.values())
         return reading
+
+    def read(self, routines, tracker=None):
+        with self.store.read() as tx:
+            return (tracker or self.tracker).read(tx, routines)
 
     def check(self, routine, verdict=subscriptions.hand_over):
         reading = self.look(routine)

@@ -46,7 +46,7 @@ def test_many_filters_at_once_agree_with_running_each_by_itself(bench, monkeypat
                 bench.sql(f"INSERT INTO tickets (id, owner_id, status, amount) VALUES ({values})")
         scan, readings, after = (
             bench.tracker.scan([r.id for r in routines]),
-            bench.tracker.read(routines),
+            bench.read(routines),
             matching(),
         )
         for routine, old, new in zip(routines, before, after, strict=True):
@@ -99,7 +99,7 @@ def test_replicas_that_scan_at_once_each_see_a_write_and_log_it_once(bench):
             for key in range(first, first + 10):
                 bench.sql(f"INSERT INTO tickets (id) VALUES ({key})")
                 assert replica.scan([routine.id]).failed == {}
-                assert key in replica.read([routine])[routine.id].deltas["t"].sample_keys
+                assert key in bench.read([routine], replica)[routine.id].deltas["t"].sample_keys
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(write_and_scan, (10, 20, 30)))

@@ -30,7 +30,7 @@ def run_daemon(config: Path | None, *, once: bool) -> NoReturn:
     daemon = Daemon(settings, store)
     # A sweep makes many short-lived objects; the collector need not walk the libraries' each time.
     gc.freeze()
-    gc.set_threshold(50_000, 20, 20)
+    gc.set_threshold(200_000, 10, 10)
     # The event loop should not wait the default 5 ms for a thread that is busy with a batch.
     sys.setswitchinterval(0.001)
     uvloop.run(_once(daemon) if once else serve(daemon, lambda: load_settings(config)))

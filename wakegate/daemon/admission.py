@@ -99,7 +99,8 @@ def parse(row: Row) -> Routine:
 
 def channels_of(row: Row) -> tuple[str, ...]:
     """Names between commas, which also reads a JSON or a PostgreSQL array."""
-    return tuple(filter(None, map(str.strip, re.split(r'[,\[\]{}"]', row.notify_channels or ""))))
+    names = re.split(r'[,\[\]{}"]', row.notify_channels) if row.notify_channels else ()
+    return tuple(filter(None, map(str.strip, names)))
 
 
 def target_key(target_type: str, target_id: str) -> str:

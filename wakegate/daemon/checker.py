@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import lru_cache
@@ -13,7 +13,7 @@ import structlog
 from wakegate.daemon import metrics
 from wakegate.daemon.admission import admit_all, parse
 from wakegate.daemon.holds import Holds, Refusal
-from wakegate.daemon.judgement import Case, Judgement, judge
+from wakegate.daemon.judgement import Case, Judgement, decide, gather
 from wakegate.daemon.loops import Batcher
 from wakegate.daemon.parts import Parts
 from wakegate.daemon.replica import Replica
@@ -23,15 +23,18 @@ from wakegate.gate.ladder import sleeps_through_quiet
 from wakegate.routine.errors import Invalid
 from wakegate.routine.pace import Pace
 from wakegate.routine.routine import Routine
+from wakegate.routine.verdict import Cause
 from wakegate.store import claims, nudges, routines, signals
 from wakegate.store.claims import Claim
 from wakegate.store.database import Tx
+from wakegate.watch.tracker import Scan
 
 log = structlog.get_logger()
 
 BATCH = 10_000
 MOST_UNDER_WAY = 30_000
 JUDGED_AT_ONCE = 500
+SETTLED_AT_ONCE = 1250
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,9 +53,13 @@ class Due(NamedTuple):
     claim: Claim
     outline: Outline
     now: datetime
-    is_asked: bool
-    """It has a nudge or a new signal."""
+    asked_by: Collection[Cause]
+    """Besides the schedule."""
     source_fault: Exception | None = None
+
+    @property
+    def on_schedule(self) -> bool:
+        return bool(self.claim.next_run_at and self.claim.next_run_at <= self.now)
 
 
 class Checker:
@@ -71,6 +78,7 @@ class Checker:
             self._settle,
             lambda each, _: replica.routines.drop([each.claim.held]),
             workers=2,
+            size=SETTLED_AT_ONCE,
         )
 
     async def step(self) -> int:
@@ -98,7 +106,7 @@ class Checker:
         for claim in claimed:
             if outline := outlines.get(claim.id):
                 groups[outline.entities, claim.failed_checks > 0].append(
-                    Due(claim, outline, now, claim.id in asked)
+                    Due(claim, outline, now, asked.get(claim.id, ()))
                 )
         for key, group in groups.items():
             if key not in self._lanes:
@@ -106,7 +114,9 @@ class Checker:
             self._lanes[key].add(group)
         return len(claimed)
 
-    def _claim(self, tx: Tx, room: int, avoid: list[str]) -> tuple[datetime, list[Claim], set[str]]:
+    def _claim(
+        self, tx: Tx, room: int, avoid: list[str]
+    ) -> tuple[datetime, list[Claim], dict[str, set[Cause]]]:
         replica = self._replica
         claimed = claims.claim_due(tx, replica.new_lease(), replica.settings.lease_seconds, room, avoid)
         return tx.now, claimed, signals.routines_asked(tx, [claim.id for claim in claimed])
@@ -127,13 +137,13 @@ class Checker:
 
     async def _scan(self, batch: list[Due]) -> Sequence[Due]:
         started, quiet, rest = time.monotonic(), [], []
-        unread: set[str] = set()
-        faults: dict[str, Exception] = {}
-        if batch[0].outline.entities:
-            scan = await self._replica.in_thread(
-                self._replica.parts.tracker.scan, [due.claim.id for due in batch]
-            )
-            unread, faults = set(scan.unread), dict(scan.failed)
+        tracker, entities, scan = self._replica.parts.tracker, batch[0].outline.entities, Scan()
+        # The poll that asked for a check has done its scan.
+        polled = tracker.just_found(*entities) if len(entities) == 1 else ()
+        unscanned = [due.claim.id for due in batch if not (due.claim.id in polled and _is_by_change(due))]
+        if entities and unscanned:
+            scan = await self._replica.in_thread(tracker.scan, unscanned)
+        unread, faults = scan.unread, scan.failed
         for due in batch:
             if due.claim.id in faults:
                 rest.append(due._replace(source_fault=faults[due.claim.id]))
@@ -212,15 +222,19 @@ class Checker:
             self._judging.add([due._replace(source_fault=fault)])
 
 
+def _is_by_change(due: Due) -> bool:
+    return due.asked_by == {"change"} and not due.on_schedule and not due.claim.failed_checks
+
+
 def _may_sleep(due: Due) -> bool:
     """Whether, with no unread change, the ladder can only say what it says to quiet."""
     claim, outline, now = due.claim, due.outline, due.now
     return (
         outline.sleeps_through_quiet
-        and not due.is_asked
+        and not due.asked_by
         and not (claim.wake_at and claim.wake_at <= now)
         and not outline.pace.is_overdue(claim.silent_since, now)
-        and bool(claim.next_run_at and claim.next_run_at <= now)
+        and due.on_schedule
     )
 
 
@@ -242,21 +256,23 @@ def _outline_of(routine: Routine) -> Outline:
 
 def _judge_all(parts: Parts, batch: list[Due]) -> tuple[list[Result], list[Refusal]]:
     ids = [due.claim.id for due in batch]
-    # Nudges are read before what they stand for, so that answering them loses nothing.
-    with parts.store.read() as tx:
-        rows, asked = routines.load(tx, ids), nudges.of(tx, ids)
     cases, dues, refusals = [], [], []
-    for due in batch:
-        claim, fault, row = due.claim, due.source_fault, rows.get(due.claim.id)
-        if not row or row.revision != claim.revision:
-            continue
-        if isinstance(fault, Invalid):
-            refusals.append(Refusal(claim, row, fault))
-            continue
-        on_schedule = bool(claim.next_run_at and claim.next_run_at <= due.now)
-        cases.append(Case(row, parse(row), on_schedule, asked.get(row.id, ()), str(fault) if fault else None))
-        dues.append(due)
-    judgements = judge(parts, cases, tx.now, parts.tracker.read) if cases else []
+    with parts.store.read() as tx:
+        # Nudges are read before what they stand for, so that answering them loses nothing.
+        rows, asked = routines.load(tx, ids), nudges.of(tx, ids)
+        for due in batch:
+            claim, fault, row = due.claim, due.source_fault, rows.get(due.claim.id)
+            if not row or row.revision != claim.revision:
+                continue
+            if isinstance(fault, Invalid):
+                refusals.append(Refusal(claim, row, fault))
+                continue
+            error = str(fault) if fault else None
+            cases.append(Case(row, parse(row), due.on_schedule, asked.get(row.id, ()), error))
+            dues.append(due)
+        watching = [c.routine for c in cases if c.routine.config.watched_entities and not c.source_error]
+        gathered = gather(tx, parts, cases, parts.tracker.read(tx, watching) if watching else {})
     return [
-        Result(due.claim, due.outline.pace, due.now, each) for due, each in zip(dues, judgements, strict=True)
+        Result(due.claim, due.outline.pace, due.now, decide(parts, *facts))
+        for due, facts in zip(dues, gathered, strict=True)
     ], refusals

@@ -33,7 +33,9 @@ class Courier:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._calls: dict[Held, tuple[Run, asyncio.Task[None]]] = {}
-        self._endings = Batcher(replica.crew, "complete", self._complete, self._give_up, size=1000)
+        self._endings = Batcher(
+            replica.crew, "complete", self._complete, self._give_up, size=1000, pause=0.03
+        )
 
     async def step(self, ready_by: datetime | None = None) -> int:
         """Start the attempts that there is room for. Returns how many."""
@@ -94,7 +96,8 @@ class Courier:
         metrics.WAKE_DURATION.observe(time.monotonic() - since)
         del self._calls[run.held]
         self._endings.add([Ending(run, outcome)])
-        self._replica.bells.deliver.ring()
+        # More slots may be free in a moment, and one claim can then fill them all.
+        self._replica.bells.deliver.ring(0.02 if self._calls else 0)
 
     async def _attempt(
         self, run: Run, body: bytes, row: Row, claimed_at: datetime, since: float

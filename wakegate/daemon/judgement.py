@@ -1,6 +1,6 @@
 """A check of routines whose watches were just scanned: gather the facts, then decide. It writes nothing."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any
@@ -52,24 +52,18 @@ class Judgement:
     ripe_at: datetime | None = None
 
 
-def judge(
-    parts: Parts, cases: Sequence[Case], now: datetime, read: Callable[[list[Routine]], Mapping[str, Reading]]
-) -> list[Judgement]:
-    """`read` gives the changes of those routines whose sources answered."""
-    watching = [
-        case.routine for case in cases if case.routine.config.watched_entities and not case.source_error
-    ]
-    readings = read(watching) if watching else {}
-    with parts.store.read() as tx:
-        arrived, crowded = signals.undelivered(tx, [case.row.id for case in cases])
-        limits = _limits(tx, parts, cases, now)
-    judgements = []
+def gather(
+    tx: Tx, parts: Parts, cases: Sequence[Case], readings: Mapping[str, Reading]
+) -> list[tuple[Judgement, Deferral | None]]:
+    """For each case: what the tiers will see, and the limit that it has reached."""
+    arrived, crowded = signals.undelivered(tx, [case.row.id for case in cases])
+    limits, gathered = _limits(tx, parts, cases, tx.now), []
     for case in cases:
         row, reading = case.row, readings.get(case.row.id)
         watches = case.routine.config.watched_entities
         context = Context(
             routine=case.routine,
-            now=now,
+            now=tx.now,
             deltas=reading.deltas if reading else {watch.key: Delta(watch.entity_name) for watch in watches},
             signals=arrived.get(row.id, ()),
             on_schedule=case.on_schedule,
@@ -79,11 +73,12 @@ def judge(
         )
         mark = reading.mark if reading else None
         judgement = Judgement(case, context, _cause(case, context), None, mark, row.id in crowded)
-        judgements.append(_decide(parts, judgement, limits.get(row.id)))
-    return judgements
+        gathered.append((judgement, limits.get(row.id)))
+    return gathered
 
 
-def _decide(parts: Parts, open_case: Judgement, limit: Deferral | None) -> Judgement:
+def decide(parts: Parts, open_case: Judgement, limit: Deferral | None) -> Judgement:
+    """Expressions may take their time, so call it outside a transaction."""
     case, context, cause = open_case.case, open_case.context, open_case.cause
     if not case.on_schedule and cause != "manual":
         if not context.changed_count and not case.source_error:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import structlog
 
 from wakegate.daemon import metrics
-from wakegate.store.database import STORE_DOWN, cause_of
+from wakegate.store.database import cause_of, is_outage
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -92,8 +92,8 @@ class Crew:
         metrics.DUTY_ERRORS.inc()
         if time.monotonic() > self._complained.get(name, 0):
             self._complained[name] = time.monotonic() + 5
-            expected = isinstance(error, STORE_DOWN)
-            log.error("duty_failed", duty=name, cause=cause_of(error), exc_info=None if expected else error)
+            unexpected = None if is_outage(error) else error
+            log.error("duty_failed", duty=name, cause=cause_of(error), exc_info=unexpected)
 
     async def rest(self, seconds: float = math.inf) -> None:
         """Wait until nothing is under way."""
@@ -111,6 +111,7 @@ class Batcher(Generic[T]):
     """Hands `work` all that has gathered while it was busy, and again whatever it returns.
 
     While the store is down, items wait. Any other fault is narrowed down to the items that cause it.
+    A `pause` between batches that follow each other makes them fewer and larger.
     """
 
     def __init__(
@@ -122,9 +123,10 @@ class Batcher(Generic[T]):
         *,
         workers: int = 1,
         size: int = 10_000,
+        pause: float = 0,
     ) -> None:
         self._crew, self._name, self._work, self._give_up, self._size = crew, name, work, give_up, size
-        self._free = workers
+        self._free, self._pause = workers, pause
         self._waiting: list[T] = []
         self._stuck_since: float | None = None
 
@@ -144,6 +146,8 @@ class Batcher(Generic[T]):
                 self._stuck_since = (self._stuck_since or time.monotonic()) if again else None
                 if self._stuck_since and time.monotonic() - self._stuck_since < self._crew.patience:
                     self._crew.start(self._add_later(again))
+                if self._pause and 0 < len(self._waiting) < self._size:
+                    await asyncio.sleep(self._pause)
         finally:
             self._free += 1
 
@@ -152,7 +156,7 @@ class Batcher(Generic[T]):
             return await self._work(batch)
         except Exception as error:
             self._crew.complain(self._name, error)
-            if isinstance(error, STORE_DOWN):
+            if is_outage(error):
                 return batch
             if len(batch) == 1:
                 self._give_up(batch[0], error)

@@ -11,7 +11,7 @@ from apscheduler.schedulers.asyncio import AsyncIOScheduler
 
 from wakegate.daemon import housekeeping, metrics, systemd
 from wakegate.daemon.checker import BATCH, Checker
-from wakegate.daemon.courier import Courier
+from wakegate.daemon.courier import Courier, known_targets
 from wakegate.daemon.holds import Holds
 from wakegate.daemon.intake import Intake
 from wakegate.daemon.listener import listen
@@ -84,10 +84,11 @@ class Daemon:
 
     def _hear(self) -> None:
         self.replica.bells.check.ring()
-        self.replica.bells.look.ring(0.02)
+        self.replica.bells.look.ring(0.05)
 
     async def _look(self) -> None:
-        bells, seen = self.replica.bells, await self.replica.store.fetch(outlook.look)
+        bells, started = self.replica.bells, time.monotonic()
+        seen = await self.replica.store.fetch(outlook.look, known_targets(self.parts.settings))
         self._looked_at = time.monotonic()
         metrics.LAST_SWEEP.set_to_current_time()
         for bell, moments in (
@@ -102,6 +103,8 @@ class Daemon:
             bells.intake.ring()
         if seen.held_at and time.monotonic() > self._mend_after:
             bells.mend.ring()
+        # Under load every batch asks for a look.
+        await asyncio.sleep(min(0.2, 10 * (self._looked_at - started)))
 
     async def _mend(self) -> None:
         started, self._mend_after = time.monotonic(), math.inf

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -202,9 +202,7 @@ def _history(judgement: Judgement, verdict: Verdict, checked: Checked) -> checks
         cost_usd=verdict.cost,
         run_id=checked.live_run_id,
         shadow_outcome=verdict.shadow_outcome,
-        steps=to_json(
-            [asdict(step) for step in verdict.steps], inf_nan_mode="strings", fallback=str
-        ).decode(),
+        steps=to_json(verdict.steps, inf_nan_mode="strings", fallback=str).decode(),
         context=to_json(seen, inf_nan_mode="strings").decode(),
     )
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import Field
 
 from wakegate.daemon.admission import admit
-from wakegate.daemon.judgement import Case, Judgement, judge
+from wakegate.daemon.judgement import Case, Judgement, decide, gather
 from wakegate.daemon.parts import Parts
 from wakegate.gate.ladder import Ladder
 from wakegate.operations import obstacles
@@ -140,7 +140,9 @@ def _judgement(parts: Parts, row: Row) -> Judgement:
         fault = None
     except SourceError as error:
         readings, fault = {}, str(error)
-    return judge(parts, [Case(row, routine, True, asked, fault)], tx.now, lambda _: readings)[0]
+    with parts.store.read() as tx:
+        [facts] = gather(tx, parts, [Case(row, routine, True, asked, fault)], readings)
+    return decide(parts, *facts)
 
 
 def _ruling(verdict: Verdict) -> Ruling:

@@ -29,7 +29,8 @@ _PREPARE = f"""
 SELECT clock_timestamp(), set_config('search_path', '{SCHEMA}', true), set_config('TimeZone', 'UTC', true),
        set_config('statement_timeout', %(statement)s, true), set_config('lock_timeout', %(lock)s, true),
        set_config('idle_in_transaction_session_timeout', %(idle)s, true),
-       set_config('jit', 'off', true), set_config('wakegate.own', 'on', true)
+       set_config('jit', 'off', true), set_config('random_page_cost', '1.1', true),
+       set_config('wakegate.own', 'on', true)
 """
 
 
@@ -129,6 +130,12 @@ def database_url(text: str) -> URL:
     if url.get_backend_name() in ("postgres", "postgresql"):
         return url.set(drivername="postgresql+psycopg")
     return url
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether the same statement may work later. The driver files "too large" under the same exception."""
+    state = getattr(getattr(error, "orig", None), "sqlstate", None) or ""
+    return isinstance(error, STORE_DOWN) and not state.startswith("54")
 
 
 def cause_of(error: BaseException) -> str:

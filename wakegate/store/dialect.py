@@ -57,17 +57,14 @@ class _Packed(sa.TypeDecorator[Any]):
     impl = _Native
     cache_ok = True
 
-    def __init__(self, names: tuple[str, ...] = ()) -> None:
+    def __init__(self, is_array: bool) -> None:
         # Untyped, so that PostgreSQL reads it once, as a constant, and not again for each row.
         super().__init__("unknown")
-        self.names = names
+        self.is_array = is_array
 
     def process_bind_param(self, value: Any, dialect: Dialect) -> str:
-        if dialect.name != "postgresql":
-            return to_json(list(value)).decode()
-        if self.names:
-            return to_json([dict(zip(self.names, row, strict=True)) for row in value]).decode()
-        return "{" + to_json(list(value)).decode()[1:-1] + "}"
+        text = to_json(list(value)).decode()
+        return "{" + text[1:-1] + "}" if self.is_array else text
 
 
 def is_postgres(conn: Connection) -> bool:
@@ -81,7 +78,7 @@ def insert(postgres: bool, table: sa.TableClause) -> postgresql.Insert | sqlite.
 
 def among(postgres: bool, column: sa.ColumnElement[Any], name: str = "ids") -> sa.ColumnElement[bool]:
     """`column IN` the ids, numbers or printable texts that are passed as the parameter `name`."""
-    values = sa.bindparam(name, type_=_Packed())
+    values = sa.bindparam(name, type_=_Packed(is_array=postgres))
     if postgres:
         return column == sa.any_(sa.cast(values, postgresql.ARRAY(column.type)))
     return column.in_(sa.select(sa.func.json_each(values).table_valued("value").c.value))
@@ -89,20 +86,15 @@ def among(postgres: bool, column: sa.ColumnElement[Any], name: str = "ids") -> s
 
 def batch(postgres: bool, columns: Mapping[str, TypeEngine[Any]]) -> sa.FromClause:
     """The tuples that are passed as the parameter `rows`, as a table to join or to insert from."""
-    rows = sa.bindparam("rows", type_=_Packed(tuple(columns)))
+    rows = sa.bindparam("rows", type_=_Packed(is_array=False))
+    each = sa.func.jsonb_array_elements(sa.cast(rows, JSON_TEXT)) if postgres else sa.func.json_each(rows)
+    values = (_unpacked(postgres, n, kind).label(name) for n, (name, kind) in enumerate(columns.items()))
+    return sa.select(*values).select_from(each.table_valued("value", name="given")).subquery("batch")
+
+
+def _unpacked(postgres: bool, index: int, kind: TypeEngine[Any]) -> sa.ColumnElement[Any]:
     if postgres:
-        typed = (sa.column(name, sa.Text if kind is JSON_TEXT else kind) for name, kind in columns.items())
-        source = sa.func.json_to_recordset(sa.cast(rows, _Native("json"))).table_valued(*typed)
-        source = source.render_derived("given", with_types=True)
-        values = [sa.cast(source.c[name], kind) for name, kind in columns.items()]
-    else:
-        source = sa.func.json_each(rows).table_valued("value", name="given")
-        values = [_unpacked(index, kind) for index, kind in enumerate(columns.values())]
-    labelled = (value.label(name) for name, value in zip(columns, values, strict=True))
-    return sa.select(*labelled).select_from(source).subquery("batch")
-
-
-def _unpacked(index: int, kind: TypeEngine[Any]) -> Any:
+        return sa.cast(sa.literal_column(f"given.value ->> {index}"), kind)
     value = f"json_extract(given.value, '$[{index}]')"
     return sa.literal_column(SQLITE_TIME.format(value) if kind is TIME else value, kind)
 

@@ -1,6 +1,8 @@
 """What there is to do, over all tables. One cheap statement is all that an idle daemon runs."""
 
+from collections.abc import Collection
 from datetime import datetime
+from functools import cache
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -39,21 +41,23 @@ def _first(column: sa.ColumnElement[datetime], *where: Any) -> sa.ScalarSelect[d
     return sa.select(sa.func.min(column)).where(*where).scalar_subquery()
 
 
-_LOOK = sa.select(
-    _first(r.saved_at, claims.EDITED),
-    _first(r.saved_at, claims.UNSCHEDULED),
-    _first(r.saved_at, sa.text("hold = 'invalid'")),
-    _first(r.next_run_at, claims.CHECKABLE),
-    _first(r.next_run_at, claims.CHECKABLE, r.next_run_at > NOW),
-    _first(nudge.c.due_at),
-    _first(nudge.c.due_at, nudge.c.due_at > NOW),
-    _first(run.ready_at, runs.PENDING),
-    _first(run.leased_until, runs.RUNNING),
-)
+@cache
+def _look(postgres: bool) -> sa.Executable:
+    return sa.select(
+        _first(r.saved_at, claims.EDITED),
+        _first(r.saved_at, claims.UNSCHEDULED),
+        _first(r.saved_at, sa.text("hold = 'invalid'")),
+        _first(r.next_run_at, claims.CHECKABLE),
+        _first(r.next_run_at, claims.CHECKABLE, r.next_run_at > NOW),
+        _first(nudge.c.due_at),
+        _first(nudge.c.due_at, nudge.c.due_at > NOW),
+        _first(runs.first_ready(postgres).c.ready_at),
+        _first(run.leased_until, runs.RUNNING),
+    )
 
 
-def look(tx: Tx) -> Outlook:
-    return Outlook(tx.now, *tx.run(_LOOK).one())
+def look(tx: Tx, targets: Collection[str]) -> Outlook:
+    return Outlook(tx.now, *tx.run(_look(tx.postgres), rows=[(each,) for each in targets]).one())
 
 
 def backlog(tx: Tx) -> Backlog:

@@ -88,11 +88,15 @@ def targets_with_work(tx: Tx, targets: Collection[str]) -> list[str]:
 
 @cache
 def _targets_with_work(postgres: bool) -> sa.Executable:
+    first = first_ready(postgres).c
+    return sa.select(first.target).where(first.ready_at <= NOW).order_by(first.ready_at)
+
+
+def first_ready(postgres: bool) -> sa.Subquery:
+    """For each target in the parameter `rows`, when its first pending run is ready: one index step each."""
     given = batch(postgres, columns_of(user_routine_run, "target"))
-    oldest = (
-        sa.select(sa.func.min(run.ready_at)).where(PENDING, run.target == given.c.target).scalar_subquery()
-    )
-    return sa.select(given.c.target).where(oldest <= NOW).order_by(oldest)
+    oldest = sa.select(sa.func.min(run.ready_at)).where(PENDING, run.target == given.c.target)
+    return sa.select(given.c.target, oldest.scalar_subquery().label("ready_at")).subquery()
 
 
 def claim_ready(

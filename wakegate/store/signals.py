@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from pydantic_core import from_json
 
 from wakegate.routine.context import Signal
+from wakegate.routine.verdict import Cause
 from wakegate.store.database import Tx
 from wakegate.store.dialect import among
 from wakegate.store.tables import nudge, signal
@@ -22,15 +23,19 @@ MAX_BYTES = 1024 * 1024
 _UNDELIVERED = sa.text("state <> 'delivered'")
 
 
-def routines_asked(tx: Tx, routine_ids: Collection[str]) -> set[str]:
-    """Those with a new signal or a nudge."""
-    return set(tx.run(_routines_asked(tx.postgres), ids=routine_ids).scalars()) if routine_ids else set()
+def routines_asked(tx: Tx, routine_ids: Collection[str]) -> dict[str, set[Cause]]:
+    """Those with a new signal or a nudge, and what asks for their checks."""
+    found = defaultdict(set)
+    for routine_id, cause in tx.run(_routines_asked(tx.postgres), ids=routine_ids) if routine_ids else ():
+        found[routine_id].add(cause)
+    return found
 
 
 @cache
 def _routines_asked(postgres: bool) -> sa.Executable:
-    signalled = sa.select(s.routine_id).where(among(postgres, s.routine_id), _UNDELIVERED, s.state == "new")
-    return signalled.union(sa.select(nudge.c.routine_id).where(among(postgres, nudge.c.routine_id)))
+    signalled = sa.select(s.routine_id, sa.literal("signal")).where(_UNDELIVERED, s.state == "new")
+    nudged = sa.select(nudge.c.routine_id, nudge.c.cause).where(among(postgres, nudge.c.routine_id))
+    return signalled.where(among(postgres, s.routine_id)).union(nudged)
 
 
 def undelivered(tx: Tx, routine_ids: Collection[str]) -> tuple[dict[str, list[Signal]], set[str]]:

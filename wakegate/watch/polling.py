@@ -3,13 +3,13 @@
 import time
 from collections.abc import Collection
 
-from wakegate.store import subscriptions
+from wakegate.store import nudges, subscriptions
 from wakegate.store.database import Tx
 from wakegate.store.subscriptions import Standing
 from wakegate.watch.errors import Busy, QueryError
-from wakegate.watch.scanning import Scan, Scanning, nudge
+from wakegate.watch.scanning import Scan, Scanning
 
-_REST_SECONDS = 600
+_REST_SECONDS, _FRESH_SECONDS = 600, 1
 
 
 class Poller:
@@ -17,6 +17,7 @@ class Poller:
         self._scanning = scanning
         self._failing: dict[str, float] = {}
         """For each routine whose last scan failed, when to poll for it again."""
+        self._found: dict[str, tuple[set[str], float]] = {}
 
     def poll(self, entity_name: str, watch_ids: Collection[int] | None = None) -> bool:
         """With `watch_ids`, the entity's other watches are left out."""
@@ -37,13 +38,19 @@ class Poller:
         # Without a check, a routine that can no longer be polled would look quiet until its next tick.
         if untold := [each for each in failed if each not in self._failing]:
             with self._scanning.store.begin() as tx:
-                nudge(tx, untold)
+                nudges.ask(tx, untold, "change")
         for routine_id, error in failed.items():
             # A filter that fails may be slow about it, so it is left to its own routine's checks.
             rest = _REST_SECONDS if isinstance(error, QueryError) else 0
             self._failing[routine_id] = time.monotonic() + rest
         self.note(asked, scan)
+        if scan.changed:
+            self._found[entity_name.casefold()] = scan.changed - scan.failed.keys(), time.monotonic()
         return bool(scan.changed or untold)
+
+    def just_found(self, entity_name: str) -> Collection[str]:
+        routine_ids, at = self._found.get(entity_name.casefold(), ((), 0))
+        return routine_ids if time.monotonic() < at + _FRESH_SECONDS else ()
 
     def note(self, routine_ids: Collection[str], scan: Scan) -> None:
         """Poll again for the routines that a scan found sound."""

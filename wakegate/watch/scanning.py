@@ -15,7 +15,7 @@ import sqlalchemy as sa
 
 from wakegate.routine.errors import Invalid
 from wakegate.store import buckets, changes, nudges, subscriptions, watches
-from wakegate.store.database import Store, Tx, announce, cause_of
+from wakegate.store.database import Store, Tx, cause_of
 from wakegate.store.subscriptions import Standing, Subscription
 from wakegate.store.watches import Watch
 from wakegate.watch.errors import Busy, SourceError
@@ -140,9 +140,8 @@ class _Round:
                 e.routine_id for e in given if e.state == "closing" and e.checked_version < e.position.last
             }
             unread |= {each.routine_id for each in filled}
-            nudge(
-                tx, {e.routine_id for e in opened if e.on_change and e.id in won and e.routine_id in unread}
-            )
+            eager = {each.routine_id for each in opened if each.on_change and each.id in won}
+            nudges.ask(tx, eager & unread, "change")
         return {each.routine_id for each in opened if each.id in rows}
 
     def note_invalid(self, loaded: Collection[Watch]) -> None:
@@ -172,14 +171,8 @@ def _write(tx: Tx, outcomes: Sequence[Outcome]) -> set[int]:
     changes.append(tx, ((e.watch.id, e.watch.version + 1, change) for e in changed for change in e.changes))
     ids = {each.watch.id for each in changed}
     if ids:
-        nudge(tx, subscriptions.to_nudge(tx, ids))
+        nudges.ask(tx, subscriptions.to_nudge(tx, ids), "change")
     return ids
-
-
-def nudge(tx: Tx, routine_ids: Collection[str]) -> None:
-    if routine_ids:
-        nudges.ask(tx, routine_ids, "change")
-        announce(tx)
 
 
 def _opened(new: Subscription, has_rows: bool) -> Subscription:

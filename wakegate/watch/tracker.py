@@ -8,7 +8,7 @@ from wakegate.routine.finding import Finding
 from wakegate.routine.routine import Owner, Routine
 from wakegate.settings.root import Settings, named
 from wakegate.store import subscriptions
-from wakegate.store.database import Store
+from wakegate.store.database import Store, Tx
 from wakegate.watch import intake
 from wakegate.watch.capture.listener import Listener, listeners
 from wakegate.watch.capture.patrol import Patrol
@@ -101,10 +101,13 @@ class Tracker:
         watch_ids = self._patrol.concerned(entity_name)
         return watch_ids != set() and self._poller.poll(entity_name, watch_ids)
 
-    def read(self, routines: Sequence[Routine]) -> dict[str, Reading]:
+    def just_found(self, entity_name: str) -> Collection[str]:
+        """The routines for which a poll found changes a moment ago."""
+        return self._poller.just_found(entity_name)
+
+    def read(self, tx: Tx, routines: Sequence[Routine]) -> dict[str, Reading]:
         """The net changes that scans have found since each routine's last verdict."""
-        with self._store.read() as tx:
-            return read(tx, self._settings, routines, subscriptions.of(tx, [each.id for each in routines]))
+        return read(tx, self._settings, routines, subscriptions.of(tx, [each.id for each in routines]))
 
     def preview(self, routine: Routine) -> Reading:
         """What `scan` and `read` would give now, for a draft too. Raises Invalid or SourceError."""

@@ -21,6 +21,8 @@ SET LOCAL standard_conforming_strings = on; SET LOCAL row_security = on; SET LOC
 SET LOCAL work_mem = '32MB'; SET LOCAL idle_in_transaction_session_timeout = '10min';
 SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; SET LOCAL statement_timeout = '{QUERY_SECONDS}s';"""
 
+_STREAMED_AT_ONCE = 50 if psycopg.capabilities.has_stream_chunked() else 1
+
 _REWRITTEN = """
 SELECT 1 FROM pg_class WHERE relfilenode NOT IN (0, pg_relation_filenode(oid))
     AND oid = ANY(ARRAY(SELECT relation FROM pg_locks WHERE pid = pg_backend_pid()))
@@ -137,7 +139,7 @@ class Postgres(Dialect):
         connection.execute(f"SET LOCAL wakegate.user_id = {self.literal(user_id)}")
 
     def stream(self, connection: Any, sql: str) -> Iterator[Any]:
-        yield from connection.cursor().stream(sql)
+        yield from connection.cursor().stream(sql, size=_STREAMED_AT_ONCE)
 
     def explain(self, error: Exception, *, discreet: bool) -> str:
         # A filter can be run on rows that a view hides, and such errors quote the value at fault.
