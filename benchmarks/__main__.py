@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import figures, overheads, reaction, sweeps
+from benchmarks import figures, fronts, overheads, reaction, sweeps, tokens, wide
 from benchmarks.rig import Rig
 
 STANDARD = (
@@ -17,8 +17,9 @@ STANDARD = (
     sweeps.scale,
     overheads.writers,
     overheads.start,
+    tokens.tokens,
 )
-WORKLOADS = {each.__name__: each for each in STANDARD}
+WORKLOADS = {each.__name__: each for each in (*STANDARD, wide.shapes, wide.places, fronts.fronts)}
 
 
 def main():
@@ -29,6 +30,7 @@ def main():
         "--peers", type=Path, default=Path("build/peers/bin/python"), help="a Python that has the peers"
     )
     parser.add_argument("--save", type=Path, help="write every sample to this JSON file")
+    parser.add_argument("--chart", type=Path, help="draw the rates beside the peers' in this SVG file")
     given = parser.parse_args()
     if unknown := set(given.workloads) - WORKLOADS.keys():
         parser.error(f"no such workload: {', '.join(unknown)}")
@@ -39,8 +41,11 @@ def main():
             for figure in workload(rig):
                 measured.append(figure)
                 print(figures.row(figure), flush=True)
+    saved = json.dumps([asdict(each) for each in measured])
     if given.save:
-        given.save.write_text(json.dumps([asdict(each) for each in measured]))
+        given.save.write_text(saved)
+    if given.chart:
+        rig.beside("chart.py", given.chart, given=saved)
     missed = [each for each in measured if not each.is_met]
     print(f"\n{len(missed)} of {sum(each.target is not None for each in measured)} targets missed")
 

@@ -50,7 +50,7 @@ def run(bench, rows):
     with timed(f"scan of {updated:,} changes"):
         assert bench.tracker.scan([routine.id]).unread == {routine.id}
     with timed("reading them"):
-        reading = bench.tracker.read([routine])[routine.id]
+        reading = bench.read([routine])[routine.id]
         assert reading.deltas["t"].updated_count == updated
     with timed("a page of their keys"), bench.store.read() as tx:
         assert len(changes.keys_of(tx, reading.mark, "t", limit=100)) == 100

@@ -8,10 +8,10 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.figures import Figure
-from benchmarks.rig import Data, watching
+from benchmarks.rig import Data
 from tests.support.postgres import program
 
-IDLE_SECONDS = 30
+IDLE_SECONDS = 20
 
 
 def _cpu_seconds(process):
@@ -26,7 +26,7 @@ def _megabytes(process):
 def idle(rig):
     data, shares = Data(owners=100_000), []
     with rig.wakegate(data) as site:
-        site.add_many(data.owners, watching())
+        site.add_many(range(data.owners))
         daemon = site.start()
         site.taken_in()
         site.sql("VACUUM ANALYZE")
@@ -53,10 +53,10 @@ def start(rig):
     for _ in range(rig.rounds):
         for mode in ("watermark", "capture"):
             with rig.wakegate(data, capture=mode == "capture") as site:
-                site.add_many(1000, watching())
+                site.add_many(range(1000))
                 times["--help"].append(_seconds(site, "--help"))
                 times["list"].append(_seconds(site, "list", "--limit", 1000))
-                site.add_many(data.owners - 1000, watching(), first=1000)
+                site.add_many(range(1000, data.owners))
                 site.make_due()
                 site.sql("CHECKPOINT")
                 times[mode].append(_seconds(site, "run", "--once"))
@@ -73,7 +73,7 @@ def _commits_a_second(site, data, clients):
     script = site.folder / "update.sql"
     update = "UPDATE tasks SET priority = priority + 1, updated_at = now() WHERE id = :id;"
     script.write_text(f"\\set id random(1, {data.rows})\n{update}")
-    command = [program("pgbench"), "-n", "-f", script, "-c", str(clients), "-T", "4", site.url]
+    command = [program("pgbench"), "-n", "-f", script, "-c", str(clients), "-T", "1", site.url]
     return float(
         re.search(
             r"tps = ([\d.]+)", subprocess.run(command, check=True, capture_output=True, text=True).stdout
@@ -85,8 +85,10 @@ def writers(rig):
     data, rates = Data(), defaultdict(list)
     with rig.wakegate(data) as plain, rig.wakegate(data, capture=True) as captured:
         for site in (plain, captured):
-            _commits_a_second(site, data, 4)
-        for _ in range(rig.rounds):
+            for _ in range(8):
+                _commits_a_second(site, data, 4)
+        # In short turns, since the disk's pace drifts.
+        for _ in range(4 * rig.rounds):
             for clients in (1, 4):
                 for site in (plain, captured):
                     rates[clients, site].append(_commits_a_second(site, data, clients))

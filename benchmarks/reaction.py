@@ -12,7 +12,8 @@ from statistics import median, quantiles
 import psycopg
 
 from benchmarks.figures import Figure
-from benchmarks.rig import PEERS, Data, watching
+from benchmarks.installation import watching
+from benchmarks.rig import PEERS, Data
 
 CHANGE = """
     UPDATE tasks SET priority = priority + 1, updated_at = clock_timestamp() WHERE id = %s RETURNING owner_id
@@ -62,17 +63,13 @@ def reaction(rig):
     data, ours, theirs = Data(), {"change": [], "signal": []}, []
     gate = {"skipIfUnchanged": True, "tier1Expression": "totalChangedCount > 0"}
     with rig.wakegate(data, capture=True) as site, rig.database(data) as url:
-        site.add_many(data.owners, watching(trigger={"onChange": True}, wakeGate=gate))
-        site.start()
-        site.taken_in()
-        site.sweep()
-        site.sql("VACUUM ANALYZE")
-        site.sql("CHECKPOINT")
+        site.add_many(range(data.owners), lambda k: watching(k, trigger={"onChange": True}, wakeGate=gate))
+        site.warm_up()
         for _ in range(rig.rounds):
             for kind, statement in (("change", CHANGE), ("signal", SIGNAL)):
                 ours[kind].append(_milliseconds(rig, site.url, data, statement, 100, (0.05, 0.15)))
             with _dagster(rig, url):
-                theirs += _milliseconds(rig, url, data, CHANGE, 4, (0, 5))
+                theirs += _milliseconds(rig, url, data, CHANGE, 3, (0, 5))
     for kind, rounds in ours.items():
         yield Figure(f"reaction to a {kind}, p50", "ms", [median(each) for each in rounds], 25, at_most=True)
         slowest = quantiles([delay for each in rounds for delay in each], n=100)[-1]

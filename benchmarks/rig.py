@@ -1,25 +1,18 @@
 """What every workload stands on: one PostgreSQL, the `tasks` table, wakegate, its peers and the sink."""
 
-import json
 import random
 import subprocess
 import tempfile
-import time
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-import psycopg
-
+from benchmarks.installation import Site
 from benchmarks.sink import Sink
-from tests.support.daemon import NEVER, Install
 from tests.support.postgres import Postgres
 from tests.support.sql import sql
 
 PEERS = Path(__file__).parent / "peers"
-FILTER = "owner_id = {k} AND status <> 'Done'"
-GATE = {"skipIfUnchanged": True, "tier1Expression": "deltas.tasks.changedCount > 0"}
 
 _TASKS = """
 SELECT setseed(0.5);
@@ -65,87 +58,36 @@ class Rig(ExitStack):
             self.postgres.drop_database(url)
 
     @contextmanager
-    def wakegate(self, data, *, capture=False, **settings):
-        """A migrated installation with default settings, whose store is in the database of its `tasks`."""
-        with self.database(data) as url, tempfile.TemporaryDirectory() as folder:
-            with closing(Site(Path(folder), url, self.sink)) as site:
-                site.configure(
-                    **{"retry": None, "entities": {"Tasks": {"table": "tasks", "capture": capture}}}
-                    | settings
-                )
-                site.command("migrate")
-                yield site
+    def wakegate(self, data, *, capture=False):
+        """An installation whose store is in the database of its `tasks`."""
+        entities = {"Tasks": {"table": "tasks", "capture": capture}}
+        with self.database(data) as url, self.installed(url, entities=entities) as site:
+            yield site
+
+    @contextmanager
+    def installed(self, url, **settings):
+        """Migrated, and with default settings apart from these."""
+        with tempfile.TemporaryDirectory() as folder, closing(Site(Path(folder), url, self.sink)) as site:
+            site.configure(retry=None, **settings)
+            site.command("migrate")
+            yield site
+
+    def beside(self, script, *arguments, given=None):
+        """Run a script in the peers' environment, and return what it prints."""
+        command = [self.peers_python, PEERS / script, *map(str, arguments)]
+        return subprocess.run(command, check=True, input=given, stdout=subprocess.PIPE, text=True).stdout
 
     def peer(self, name, work, url, jobs):
         """Jobs a second."""
-        command = [self.peers_python, PEERS / f"on_{name.lower()}.py", work, url, self.sink.url, str(jobs)]
-        return jobs / float(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout)
+        return jobs / float(self.beside(f"on_{name.lower()}.py", work, url, self.sink.url, jobs))
 
     def change(self, url, data, count):
-        """Update so many scattered open tasks in one commit. Returns their owners."""
-        ids = [4 * each + 4 for each in self.dice.sample(range(data.rows // 4), count)]
-        update = "UPDATE tasks SET priority = priority + 1, updated_at = now() WHERE id = ANY(:ids) RETURNING owner_id"
-        return {row["owner_id"] for row in sql(url, update, ids=ids)}
-
-
-class Site(Install):
-    def add_many(self, count, config, *, first=0):
-        """Routines named by number. In `config`, {k} stands for that number."""
-        self.sql(
-            "INSERT INTO user_routine (name, cron_expression, target_id, wake_configuration) "
-            "SELECT k, :cron, 'triage', CAST(replace(:config, '{k}', CAST(k AS text)) AS jsonb) "
-            "FROM generate_series(CAST(:first AS integer), :last) k",
-            cron=NEVER,
-            config=json.dumps(config),
-            first=first,
-            last=first + count - 1,
+        """Update so many scattered open tasks in one commit. Returns them."""
+        if not count:
+            return []
+        ids = ", ".join(str(4 * each + 4) for each in self.dice.sample(range(data.rows // 4), count))
+        sql(
+            url,
+            f"UPDATE tasks SET priority = priority + 1, updated_at = CURRENT_TIMESTAMP WHERE id IN ({ids})",
         )
-
-    def until_none(self, *selects):
-        """The time at which each of the selects, in turn, has no row left."""
-        with psycopg.connect(self.url, autocommit=True, options="-c search_path=wakegate") as connection:
-            for select in selects:
-                started = time.time()
-                while connection.execute(f"{select} LIMIT 1").fetchone():
-                    assert all(each.poll() is None for each in self.daemons), "a daemon has died"
-                    assert time.time() - started < 1200, f"still rows in: {select}"
-                    time.sleep(min(0.25, 0.01 + (time.time() - started) / 200))
-        return time.time()
-
-    def taken_in(self):
-        ended = self.until_none(
-            "SELECT 1 FROM user_routine WHERE hold IS NULL AND accepted_revision <> revision ORDER BY saved_at"
-        )
-        self.require_health()
-        return ended
-
-    def require_health(self):
-        assert not (
-            failed := self.sql("SELECT last_error FROM user_routine WHERE last_error IS NOT NULL LIMIT 1")
-        ), failed
-
-    def sweep(self, *, until_delivered=False):
-        """Make all routines due at one moment. Returns the seconds from then until the last check is recorded."""
-        [routines] = self.sql("SELECT count(*) FROM user_routine")
-        due = datetime.now(UTC) + timedelta(seconds=1.5 + routines["count"] / 15_000)
-        self.sql("UPDATE user_routine SET next_run_at = :due", due=due)
-        # As autovacuum would have between two ticks.
-        self.sql("VACUUM ANALYZE user_routine")
-        assert (wait := due.timestamp() - time.time()) > 0, "the machine is too busy to benchmark"
-        time.sleep(wait)
-        unchecked = f"SELECT 1 FROM user_routine WHERE status = 'Active' AND live_run_id IS NULL AND next_run_at <= '{due}'"
-        checked = self.until_none(f"{unchecked} ORDER BY next_run_at")
-        delivered = self.until_none("SELECT 1 FROM user_routine_run WHERE status IN ('Pending', 'Running')")
-        self.require_health()
-        return (delivered if until_delivered else checked) - due.timestamp()
-
-    def close(self):
-        for daemon in self.daemons:
-            daemon.stop()
-
-
-def watching(where=FILTER, **more):
-    return {
-        "watchedEntities": [{"entityName": "Tasks", "alias": "tasks", "extraFilter": where}],
-        "wakeGate": GATE,
-    } | more
+        return sql(url, f"SELECT id, owner_id, status, title FROM tasks WHERE id IN ({ids})")

@@ -9,18 +9,22 @@ from urllib.request import urlopen
 from tests.support.server import Server
 
 
+def own_process(module, *arguments):
+    return [
+        "env",
+        f"PYTHONPATH={Path(__file__).parents[1]}",
+        sys.executable,
+        "-m",
+        module,
+        *map(str, arguments),
+    ]
+
+
 class Sink(Server):
     account = {}
 
     def command(self):
-        return [
-            "env",
-            f"PYTHONPATH={Path(__file__).parents[1]}",
-            sys.executable,
-            "-m",
-            __name__,
-            str(self.port),
-        ]
+        return own_process(__name__, self.port)
 
     @property
     def url(self):
@@ -31,9 +35,9 @@ class Sink(Server):
         with urlopen(f"{self.url}?at_least={at_least}", timeout=600) as response:
             return json.load(response)
 
-    def expect(self, names):
+    def expect(self, names, taken=()):
         """Fail unless exactly these routines were woken, once each."""
-        woken = sorted(name for _, name in self.take(len(names)))
+        woken = sorted(name for _, name in (*taken, *self.take(len(names) - len(taken))))
         assert woken == sorted(map(str, names)), f"{len(woken)} routines woke, and {len(names)} should have"
 
 

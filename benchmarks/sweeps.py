@@ -4,7 +4,7 @@ from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 
 from benchmarks.figures import Figure, fastest
-from benchmarks.rig import Data, watching
+from benchmarks.rig import Data
 from tests.support.sql import sql
 
 MODES = ("watermark", "capture")
@@ -17,26 +17,19 @@ def warmed(rig, data, mode, *, index=True):
     with rig.wakegate(data, capture=mode == "capture") as site:
         if not index:
             site.sql("DROP INDEX tasks_owner")
-        site.add_many(data.owners, watching())
-        site.start()
-        site.taken_in()
-        site.sweep()
-        site.sql("VACUUM ANALYZE")
-        site.sql("CHECKPOINT")
+        site.add_many(range(data.owners))
+        site.warm_up()
         yield site
 
 
 def checks_a_second(rig, site, data, changes):
-    owners = rig.change(site.url, data, changes)
-    rate = data.owners / site.sweep()
-    rig.sink.expect(owners)
-    return rate
+    return data.owners / site.sweep({row["owner_id"] for row in rig.change(site.url, data, changes)})
 
 
 def peer_checks_a_second(rig, peer, url, data, changes, jobs):
     sql(url, "UPDATE cursors SET seen = now()")
     sql(url, "VACUUM ANALYZE cursors")
-    owners = rig.change(url, data, changes)
+    owners = {row["owner_id"] for row in rig.change(url, data, changes)}
     rate = rig.peer(peer, "gate", url, jobs)
     rig.sink.expect([owner for owner in owners if owner < jobs])
     return rate
@@ -107,18 +100,18 @@ def scale(rig):
 
 
 def wakes(rig):
-    count, ours, peers = 10_000, [], defaultdict(list)
-    with rig.wakegate(Data(1000, 10)) as site:
-        site.add_many(count, {})
-        site.start()
-        site.taken_in()
-        for _ in range(rig.rounds):
-            ours.append(count / site.sweep(until_delivered=True))
-            rig.sink.expect(range(count))
-            for peer, jobs in (("PgQueuer", 2000), ("APScheduler", 2000)):
-                peers[peer].append(rig.peer(peer, "cron", site.url, jobs))
-                rig.sink.expect(range(jobs))
-        assert site.sql("SELECT count(*) FROM user_routine_run WHERE status = 'Success'") == [
-            {"count": count * rig.rounds}
-        ]
-    yield Figure("wake", "wakes/s", ours, 2, **fastest(peers))
+    # PgQueuer's cron slows down as its jobs grow in number, so a smaller burst is shown as well.
+    for count, target in ((10_000, 2), (2000, None)):
+        ours, peers = [], defaultdict(list)
+        with rig.wakegate(Data(1000, 10)) as site:
+            site.add_many(range(count), lambda k: {})
+            site.start()
+            site.taken_in()
+            for _ in range(rig.rounds):
+                ours.append(count / site.sweep(range(count), until_delivered=True))
+                for peer, jobs in (("PgQueuer", count), ("APScheduler", 2000)):
+                    peers[peer].append(rig.peer(peer, "cron", site.url, jobs))
+                    rig.sink.expect(range(jobs))
+            [recorded] = site.sql("SELECT count(*) FROM user_routine_run WHERE status = 'Success'")
+            assert recorded["count"] == count * rig.rounds
+        yield Figure(f"wake, {count:,} at once", "wakes/s", ours, target, **fastest(peers))

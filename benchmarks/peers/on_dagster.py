@@ -8,7 +8,7 @@ import dagster
 import psycopg
 
 
-@dagster.sensor(minimum_interval_seconds=0, default_status=dagster.DefaultSensorStatus.RUNNING)
+@dagster.sensor(minimum_interval_seconds=1, default_status=dagster.DefaultSensorStatus.RUNNING)
 def changed_tasks(context):
     with psycopg.connect(os.environ["DATABASE"]) as database:
         [now] = database.execute("SELECT now()::text").fetchone()
