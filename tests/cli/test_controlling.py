@@ -92,7 +92,7 @@ def test_pause_and_resume_choose_by_target_owner_or_all(cli):
 
 
 def test_a_locked_routine_keeps_no_other_from_being_paused(pg, monkeypatch):
-    monkeypatch.setattr("wakegate.daemon.callbacks.PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("wakegate.store.database.PATIENCE_SECONDS", 0.1)
     pg.add("a")
     pg.add("b")
     with transaction(pg.url) as run:

@@ -132,7 +132,7 @@ def test_a_clash_that_only_the_database_sees_leaves_nothing_behind(cli):
 
 
 def test_a_locked_routine_stops_the_whole_apply(pg, monkeypatch):
-    monkeypatch.setattr("wakegate.daemon.callbacks.PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("wakegate.store.database.PATIENCE_SECONDS", 0.1)
     pg.add("a")
     with transaction(pg.url) as run:
         run("SELECT FROM user_routine FOR UPDATE")

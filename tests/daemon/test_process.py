@@ -151,3 +151,15 @@ def test_an_agents_running_totals_agree_with_pgbench(pg_site):
 
     eventually(agrees)
     assert len(site.receiver.wakes) > 1
+
+
+def test_run_captures_the_tables_of_a_sqlite_store_without_a_migrate(sqlite_install):
+    sqlite_install.sql("CREATE TABLE tickets (id integer PRIMARY KEY)")
+    sqlite_install.configure(entities={"tickets": {"table": "tickets", "capture": True}})
+    sqlite_install.add(config={"watchedEntities": [{"entityName": "tickets", "includeRecordChanges": True}]})
+    sqlite_install.command("run", "--once")
+    sqlite_install.sql("INSERT INTO tickets VALUES (1)")
+    sqlite_install.make_due()
+    sqlite_install.command("run", "--once")
+    [wake] = sqlite_install.receiver.wakes
+    assert wake["deltas"]["tickets"]["recordChanges"][0]["type"] == "Create"

@@ -18,6 +18,7 @@ from wakegate.settings.load import load_settings
 from wakegate.settings.root import Settings
 from wakegate.store.database import Store
 from wakegate.store.schema import require_current
+from wakegate.watch.capture.install import install_new
 
 log = structlog.get_logger()
 
@@ -27,6 +28,8 @@ def run_daemon(config: Path | None, *, once: bool) -> NoReturn:
     logs.configure(settings.log_level)
     store = Store(settings.database_url.get_secret_value(), idle_seconds=max(settings.lease_seconds, 5))
     require_current(store)
+    if not store.is_postgres:
+        install_new(settings)
     daemon = Daemon(settings, store)
     # A sweep makes many short-lived objects; the collector need not walk the libraries' each time.
     gc.freeze()

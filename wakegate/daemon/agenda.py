@@ -8,7 +8,7 @@ from typing import Any
 from wakegate.daemon import rights
 from wakegate.daemon.admission import admit, parse
 from wakegate.daemon.basis import Basis, digests
-from wakegate.daemon.callbacks import end_now, patiently
+from wakegate.daemon.callbacks import end_now
 from wakegate.daemon.completion import Cancel
 from wakegate.daemon.drafts import Draft, draft
 from wakegate.daemon.parts import Parts
@@ -62,7 +62,7 @@ class Agenda:
                 workstreams.save(tx, row)
             return found._replace(row=row)
 
-        cancelled = patiently(self._parts, attempt)
+        cancelled = self._parts.store.patiently(attempt)
         with self._parts.store.read() as tx:
             live = runs.find(tx, list(filter(None, [cancelled.row.live_run_id])))
         # One that is Running may be the very run that asks.
@@ -103,7 +103,7 @@ class Agenda:
                 return {}
             return _write(tx, scope, own, found, drafted, is_new=found is blank)
 
-        return patiently(self._parts, attempt)
+        return self._parts.store.patiently(attempt)
 
     def _vet(
         self, before: Workstream, after: Row, request: WakeRequest, own: TargetSettings, now: datetime

@@ -1,10 +1,7 @@
 """Runs whose targets answer later. A run's token is derived from `api_token`, so no row holds it."""
 
 import hmac
-import time
-from collections.abc import Callable
 from datetime import datetime, timedelta
-from typing import TypeVar
 
 from pydantic_core import to_json
 
@@ -12,17 +9,13 @@ from wakegate.daemon.basis import Basis, digests
 from wakegate.daemon.completion import Cancel, Ended, Ending, complete, report
 from wakegate.daemon.parts import Parts
 from wakegate.daemon.replies import merge, read_vetted
-from wakegate.routine.errors import Conflict, Invalid, NotFound, Unavailable
+from wakegate.routine.errors import Conflict, Invalid, NotFound
 from wakegate.routine.reply import Reply
 from wakegate.settings.root import Settings
 from wakegate.store import routines, runs
 from wakegate.store.database import Tx, acting_as, announce
 from wakegate.store.routines import Row
 from wakegate.store.runs import Run
-
-T = TypeVar("T")
-
-PATIENCE_SECONDS = 5
 
 
 def token(settings: Settings, run_id: str) -> str:
@@ -53,7 +46,7 @@ def end_now(parts: Parts, run: Run, outcome: Reply | Cancel) -> Ended:
         announce(tx)
         return completion.ended[0] if completion.ended else None
 
-    ended = patiently(parts, attempt)
+    ended = parts.store.patiently(attempt)
     report(parts.notifier, [ended])
     return ended
 
@@ -82,19 +75,7 @@ def checkpoint(parts: Parts, run_id: str, body: bytes) -> tuple[datetime, list[s
         runs.checkpoint(tx, run_id, basis.model_dump_json(exclude_defaults=True), tx.now + timeout)
         return tx.now + timeout, [*reply.problems, *problems]
 
-    return patiently(parts, attempt)
-
-
-def patiently(parts: Parts, attempt: Callable[[Tx], T | None]) -> T:
-    """Repeat a transaction that returns None while a row that it needs is locked."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while time.monotonic() < deadline:
-        with parts.store.begin() as tx:
-            result = attempt(tx)
-        if result is not None:
-            return result
-        time.sleep(0.05)
-    raise Unavailable("the routine is locked by an open transaction; try again")
+    return parts.store.patiently(attempt)
 
 
 def _live(parts: Parts, run_id: str) -> tuple[Run, Row, datetime]:

@@ -22,7 +22,7 @@ from wakegate.store.routines import Row
 from wakegate.store.tables import user_routine
 from wakegate.watch.errors import Busy
 
-BATCH = 10_000
+BATCH = 2500
 
 Edit = tuple[Claim, Row]
 
@@ -47,7 +47,7 @@ class Intake:
         for entities, group in groups.items():
             if entities not in self._lanes:
                 self._lanes[entities] = Batcher(
-                    replica.crew, "intake", self._take_in, self._give_up, workers=2
+                    replica.crew, "intake", self._take_in, self._give_up, workers=2, size=BATCH
                 )
             self._lanes[entities].add(group)
         if len(edits) == BATCH:

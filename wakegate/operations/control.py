@@ -4,7 +4,7 @@ from pydantic import Field, JsonValue
 
 from wakegate.daemon.admission import target_key
 from wakegate.daemon.basis import Basis
-from wakegate.daemon.callbacks import end_now, patiently
+from wakegate.daemon.callbacks import end_now
 from wakegate.daemon.completion import Cancel
 from wakegate.daemon.parts import Parts
 from wakegate.daemon.replies import storable_json
@@ -92,7 +92,7 @@ def retry(parts: Parts, run_id: str, *, scope: Scope | None = None) -> RunAsked:
         routine = Named(id=row.id, name=row.name)
         return RunAsked(routine=routine, notes=present(no_daemon(tx)), run_id=run.id, status="Pending")
 
-    return patiently(parts, attempt)
+    return parts.store.patiently(attempt)
 
 
 def cancel(parts: Parts, run_id: str, *, actor: str, scope: Scope | None = None) -> RunAsked:

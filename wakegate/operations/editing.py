@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 import sqlalchemy.exc
 
-from wakegate.daemon.callbacks import patiently
 from wakegate.daemon.parts import Parts
 from wakegate.operations.definition import Definition
 from wakegate.operations.drafts import digest, examine, row_of, state_of, version_of, with_state
@@ -63,7 +62,7 @@ def save(
         return routines.load(tx, [row.id])[row.id]
 
     with refusing_duplicates(f'"{definition.name}"'):
-        row = patiently(parts, attempt)
+        row = parts.store.patiently(attempt)
     return Saved(id=row.id, name=row.name, version=version_of(row), created=not reference, warnings=warnings)
 
 
@@ -87,7 +86,7 @@ def delete(parts: Parts, reference: str, *, actor: str, scope: Scope | None = No
                 edits.delete(tx, row.id)
         return row
 
-    row = patiently(parts, attempt)
+    row = parts.store.patiently(attempt)
     return Named(id=row.id, name=row.name)
 
 

@@ -2,7 +2,6 @@
 
 from pydantic import Field
 
-from wakegate.daemon.callbacks import patiently
 from wakegate.daemon.parts import Parts
 from wakegate.operations.lookup import owner_in, routine_in
 from wakegate.operations.results import Result
@@ -102,7 +101,7 @@ def _switch(parts: Parts, ids: list[str], status: str, actor: str, *, skip_backl
             attempt(tx, ids[start : start + BATCH])
     try:
         if left:
-            patiently(parts, lambda tx: attempt(tx, list(left)))
+            parts.store.patiently(lambda tx: attempt(tx, list(left)))
     except Unavailable:
         raise Unavailable(
             f"{len(ids) - len(left):,} of {len(ids):,} routines are now {status}; "

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,7 +13,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.engine import URL, Connection
 
-from wakegate.routine.errors import Invalid
+from wakegate.routine.errors import Invalid, Unavailable
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -20,6 +21,7 @@ T = TypeVar("T")
 SCHEMA = "wakegate"
 CHANNEL = "wakegate"
 THREADS = 6
+PATIENCE_SECONDS = 5
 STORE_DOWN = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError, sa.exc.TimeoutError)
 """What a store that is down, restarting or blocked raises."""
 
@@ -78,6 +80,17 @@ class Store:
     async def fetch(self, work: Callable[Concatenate[Tx, P], T], *args: P.args, **named: P.kwargs) -> T:
         """Like `write`, for work that only reads."""
         return await self._in_thread(self.read, lambda tx: work(tx, *args, **named))
+
+    def patiently(self, attempt: Callable[[Tx], T | None]) -> T:
+        """Repeat a transaction that returns None while a row that it needs is locked."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            with self.begin() as tx:
+                result = attempt(tx)
+            if result is not None:
+                return result
+            time.sleep(0.05)
+        raise Unavailable("the routine is locked by an open transaction; try again")
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)

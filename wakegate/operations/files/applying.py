@@ -5,7 +5,6 @@ from datetime import datetime
 
 from pydantic import Field
 
-from wakegate.daemon.callbacks import patiently
 from wakegate.daemon.parts import Parts
 from wakegate.daemon.replies import storable_json
 from wakegate.operations.editing import refusing_duplicates
@@ -48,7 +47,7 @@ def apply(
     planned, unchecked = _checked(parts, bundle, replace_state, progress)
     if applied := not (dry_run or planned.problems):
         with refusing_duplicates("one of the routines"):
-            patiently(parts, lambda tx: _write(tx, planned, actor))
+            parts.store.patiently(lambda tx: _write(tx, planned, actor))
     return Applied(
         applied=applied,
         dry_run=dry_run,

@@ -58,8 +58,6 @@ def install_new(settings: Settings) -> None:
     with closing(_catalog(settings)) as catalog:
         for name in own:
             source = catalog.source(name)
-            if source.dialect.name != "sqlite":
-                return
             try:
                 with writing(source) as snapshot:
                     if slug(name) not in KINDS["sqlite"].triggers.installed(snapshot):

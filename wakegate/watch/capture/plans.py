@@ -1,19 +1,17 @@
 """What a process remembers of each watch: how to tell its rows, and how far it is known to be quiet."""
 
-import sys
 import threading
 import uuid
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache
 
 from wakegate.store.watches import Watch
 from wakegate.watch.capture.log import Log, Position, Version, not_in_force
 from wakegate.watch.entity import Entity
 from wakegate.watch.look import Look
 from wakegate.watch.matching import Match, matches
-from wakegate.watch.screen.filter import Filter
+from wakegate.watch.screen.filter import Filter, shared
 
 EVERY_ROW = Filter().sql
 
@@ -98,24 +96,18 @@ class Plans:
             None,
             (),
             screened.sql,
-            _shared(screened.columns),
-            None if is_whole else _shared(frozenset(each.name for each in match.columns)),
-            _shared(frozenset(each.casefold() for each in spec.ignore_actors)),
+            screened.columns,
+            None if is_whole else shared(frozenset(each.name for each in match.columns)),
+            shared(frozenset(each.casefold() for each in spec.ignore_actors)),
             spec.diffs,
         )
         best = screened.anchor
         for anchor in (best, *screened.anchors) if best and not plan.reads_members else ():
             with suppress(KeyError, ValueError):
                 values = tuple({_value(self.exact[anchor.column], each) for each in anchor.literals})
-                plan.column, plan.values, plan.condition = anchor.column, values, sys.intern(anchor.rest)
+                plan.column, plan.values, plan.condition = anchor.column, values, anchor.rest
                 break
         return plan
-
-
-@cache
-def _shared(names: frozenset[str]) -> frozenset[str]:
-    """One copy for the thousands of watches that have the same."""
-    return names
 
 
 def _value(kind: str, literal: str) -> Hashable:

@@ -1,5 +1,6 @@
 """Finds the `column IN (literals)` that a filter implies, which routes a row to few of many filters."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,7 +28,7 @@ def anchors_of(pieces: Pieces) -> list[Anchor]:
         for column, literals, is_all in _implied(part):
             others = parts[:index] + parts[index + 1 :] if is_all else parts
             rest = " AND ".join(f"({sql_of(other)})" for other in others)
-            found.append(Anchor(column, tuple(dict.fromkeys(literals)), rest or "1 = 1"))
+            found.append(Anchor(column, tuple(dict.fromkeys(literals)), sys.intern(rest or "1 = 1")))
     return found
 
 

@@ -1,7 +1,7 @@
 """The screen that every `extraFilter` passes before any of it reaches a database."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 from sqlglot import Dialect, ParseError, exp
 from sqlglot.tokenizer_core import Token
@@ -64,7 +64,7 @@ def _screen(text: str, entity: Entity, lookup: Lookup) -> Filter:
     return Filter(
         sql_of(pieces),
         is_stable(pieces, words),
-        frozenset(resolver.columns),
+        shared(frozenset(resolver.columns)),
         tuple(anchors_of(pieces)),
         tuple(resolver.tables),
     )
@@ -89,6 +89,12 @@ def _parse(text: str, tokens: list[Token], dialect: Dialect) -> exp.Expr:
     if condition is None:
         raise Invalid("it is not one SQL condition")
     return condition
+
+
+@lru_cache(maxsize=4096)
+def shared(names: frozenset[str]) -> frozenset[str]:
+    """One copy for the thousands of watches that have the same."""
+    return names
 
 
 @cache
