@@ -303,3 +303,14 @@ def test_the_examples_in_config_and_in_the_manual_apply(lite):
     for kind, text in examples:
         assert lite.json("apply", lite.write(text, f"example.{kind}"))["changes"]
     assert "all valid" in lite("validate")
+
+
+def test_unprintable_text_and_padded_names_survive_an_export_through_a_pipe(lite):
+    lite.add(" padded ", initial_message=(message := "from \u2066Ann\u2069\nhi\u2028there"))
+    lite("apply", lite.write(lite("export")))
+    assert lite.sql("SELECT initial_message FROM user_routine") == [{"initial_message": message}]
+
+
+def test_two_names_in_one_file_that_differ_in_case_are_refused(lite):
+    twins = "[{name: Twin, target_id: triage}, {name: twin, target_id: triage}]"
+    assert not lite.json("apply", lite.write(twins), status=1)["applied"]

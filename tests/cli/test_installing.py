@@ -188,3 +188,19 @@ def test_the_published_schema_is_current_and_accepts_the_older_spellings():
     )
     assert not is_valid({"wakeGate": {"skipIfUnchangd": True}})
     assert not is_valid({"watchedEntities": [{"alias": "t"}]})
+
+
+@pytest.mark.parametrize(
+    "url", ["sqlite://u:hunter2@/x.db", "sqlite:///x.db?timeout=a", "postgresql://h/d?port=x"]
+)
+def test_a_url_that_its_driver_refuses_gives_no_traceback(lite, url):
+    lite.configure(database_url=url)
+    assert "its driver does not take" in (said := lite.refusal("migrate")) and "hunter2" not in said
+
+
+def test_doctor_names_an_option_that_a_source_does_not_take(lite, mariadb_url):
+    lite.configure(
+        sources={"crm": {"url": f"{mariadb_url}?ssl-mode=REQUIRED"}},
+        entities={"T": {"table": "t", "source": "crm"}},
+    )
+    assert "ssl-mode" in lite("doctor", status=1)

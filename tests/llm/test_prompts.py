@@ -120,6 +120,20 @@ async def test_a_prompt_target_replies_with_the_answer_and_records_the_call(each
     assert (call["input_tokens"], call["output_tokens"], call["cost_usd"]) == (100, 10, None)
 
 
+@pytest.mark.parametrize(
+    ("said", "reply"),
+    [
+        ('Done.\n```JSON\n{"resumeState": {"n": 1}}\n```', '{"summary":"Done.","resumeState":{"n":1}}'),
+        ('Send this:\n```json\n{"id": 1}\n```', None),
+        ("Use the <think> tag, and end it with </think> again.", None),
+    ],
+)
+async def test_a_prompt_target_loses_neither_state_nor_text(bench, said, reply):
+    bench.prompt("digest", "Write a digest.")
+    bench.chat.say(said)
+    assert await bench.target().deliver(wake(context(digest()))) == Replied((reply or said).encode())
+
+
 async def test_prompts_are_read_back_as_they_were_written(each_bench):
     written = Prompt(name="a", template="t", effort=5, output_schema=SCHEMA, parameters={"seed": 0})
     sql(each_bench.url, "INSERT INTO prompt (name, template) VALUES ('a', 'old'), ('b', 'plain')")

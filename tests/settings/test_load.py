@@ -2,6 +2,7 @@ import pytest
 
 from wakegate.routine.errors import Invalid
 from wakegate.settings.load import load_settings
+from wakegate.settings.secrets import hidden
 
 
 @pytest.fixture
@@ -49,6 +50,7 @@ def test_a_file_saved_on_windows_reads_the_same(load):
         ('listen = "localhost"', "host:port"),
         ('[entities.a]\ntable = "t"\nsource = "crm"', 'no source named "crm"'),
         ('[entities.a]\ntable = "t"\n[entities.A]\ntable = "t"', "differ only in case"),
+        ('public_url = "wakegate.example.com"', "https://host"),
         ("listen = \n", "line 1"),
         ("# é".encode("cp1252"), "UTF-8"),
     ],
@@ -64,3 +66,25 @@ def test_an_error_shows_no_secret(load):
     with pytest.raises(Invalid) as raised:
         load('[agents.a]\nkind = "http"\nurl = "ftp://user:hunter2@host"\nsecret = ["hunter2"]')
     assert "hunter2" not in str(raised.value)
+
+
+def test_a_misspelt_variable_is_named_and_those_of_kubernetes_are_not(load):
+    assert load(PORT="tcp://10.0.0.1:9464", SERVICE_HOST="10.0.0.1", DATABASE_PORT=5432)
+    with pytest.raises(Invalid, match="did you mean WAKEGATE_DATABASE_URL"):
+        load(DATABSE_URL="postgresql://db/app")
+
+
+def test_variables_reach_names_with_dashes_and_keep_case_and_numbers(load):
+    settings = load(
+        '[agents.my-agent]\nkind = "command"\nargv = ["true"]\n[models.m]\nmodel = "openai-chat:m"',
+        AGENTS__MY_AGENT__ENV__MY_TOKEN="abc",
+        MODELS__M__PARAMETERS__TEMPERATURE="0.2",
+    )
+    assert settings.agents["my-agent"].own_environment() == {"MY_TOKEN": "abc"}
+    assert settings.models["m"].parameters == {"temperature": 0.2}
+
+
+def test_a_secret_is_hidden_however_it_is_echoed(load):
+    model = 'model = "openai-chat:m"\napi_key = "hunter2/x\\n"\nbase_url = "http://bob:hunter3@localhost/v1"'
+    echoed = "hunter2/x hunter2\\/x hunter2%2Fx Basic Ym9iOmh1bnRlcjM="
+    assert hidden(echoed, load(f"[models.m]\n{model}").models["m"].secrets()) == "*** *** *** Basic ***"

@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+import io
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -116,4 +118,6 @@ def main() -> None:
     # Imports and large lists make many objects and little garbage.
     gc.set_threshold(200_000, 20, 20)
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="wakegate")

@@ -55,8 +55,9 @@ def heading(text: str) -> None:
 
 
 def document(text: str) -> None:
-    """JSON or YAML, in which the escapes mean the characters that they stand for."""
-    sys.stdout.write(_harmless(text))
+    """JSON or YAML, in UTF-8, in which the escapes mean the characters that they stand for."""
+    sys.stdout.flush()
+    sys.stdout.buffer.write(_harmless(text).encode())
 
 
 def json(result: "BaseModel") -> None:

@@ -11,7 +11,7 @@ from wakegate.daemon import rights
 from wakegate.daemon.admission import parse
 from wakegate.daemon.basis import Basis, digests
 from wakegate.daemon.parts import Parts
-from wakegate.routine.config import WakeConfiguration, read_object
+from wakegate.routine.config import MAX_BYTES, WakeConfiguration, read_object
 from wakegate.routine.cron import zone_named
 from wakegate.routine.errors import Invalid, causes
 from wakegate.routine.reply import Reply, read_reply
@@ -100,7 +100,7 @@ def merge(row: Row, basis: Basis, changes: dict[str, Any]) -> tuple[str | None, 
         if any(now.get(each) != basis.digests.get(each) for each in (GUARDED if key in GUARDED else (key,))):
             continue
         try:
-            read_object("wake_configuration", storable_json(merged | {key: value}))
+            read_object("wake_configuration", _at_full_length(storable_json(merged | {key: value})))
             merged[key] = value
         except Invalid as error:
             problems.append(f"left out of the reply: {key}: {error}")
@@ -109,8 +109,15 @@ def merge(row: Row, basis: Basis, changes: dict[str, Any]) -> tuple[str | None, 
     return (None if text == json.dumps(stored, ensure_ascii=False) else text), problems
 
 
+def _at_full_length(text: str) -> str:
+    """Padded to the size that it will have in PostgreSQL, which writes 1e300 out in digits."""
+    floats: list[str] = []
+    json.loads(text, parse_float=floats.append)
+    return text + " " * min(MAX_BYTES, sum(abs(int(each.partition("e")[2] or 0)) for each in floats))
+
+
 def storable_json(value: Any) -> str:
-    """JSON text as long as PostgreSQL will make it, so that a size limit holds there too."""
+    """JSON text that both stores take, spaced as PostgreSQL will space it."""
     try:
         text = json.dumps(value, ensure_ascii=False, allow_nan=False)
         text.encode()

@@ -35,6 +35,9 @@ _UNFINISHED = {
     "length": "the answer was cut off at the token limit",
     "content_filter": "the model refused to answer",
     "error": "the provider ended the answer with an error",
+    # Some servers' own words, which pydantic-ai passes on without knowing them.
+    "max_tokens": "the answer was cut off at the token limit",
+    "abort": "the provider broke the answer off",
 }
 
 
@@ -95,7 +98,7 @@ class Client:
             text = "\n".join(part.content for part in response.parts if isinstance(part, TextPart))
             reading.take(response.usage, response.model_name, request.system + "".join(request.turns), text)
             _require_finished(response)
-            return read(without_thoughts(text))
+            return read(without_thoughts(text, is_prose=read is str))
 
     def settings(self, tuning: Tuning) -> ModelSettings:
         values: dict[str, Any] = {**self._own.parameters, **tuning.parameters}
@@ -145,5 +148,6 @@ def _messages(request: Request) -> list[ModelMessage]:
 
 
 def _require_finished(response: ModelResponse) -> None:
-    if cause := _UNFINISHED.get(response.finish_reason or ""):
+    raw = (response.provider_details or {}).get("finish_reason")
+    if cause := _UNFINISHED.get(response.finish_reason or "") or _UNFINISHED.get(str(raw)):
         raise Unreadable(cause)

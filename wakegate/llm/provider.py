@@ -12,6 +12,7 @@ from pydantic_ai.providers import Provider, infer_provider_class
 
 from wakegate.routine.errors import Invalid
 from wakegate.settings.models import ModelSettings
+from wakegate.settings.secrets import hidden
 
 # The banner starts a check for updates, which calls a host that the settings do not name.
 pydantic_ai.BANNER_ENABLED = False
@@ -29,14 +30,7 @@ def build(name: str, settings: ModelSettings) -> Model:
 
 def redacted(text: str, settings: ModelSettings) -> str:
     """Providers quote requests in their complaints."""
-    secrets = [
-        each.get_secret_value() for each in (settings.api_key, *settings.provider_options.values()) if each
-    ]
-    headers = settings.parameters.get("extra_headers")
-    for secret in (*secrets, *(headers.values() if isinstance(headers, dict) else ()), settings.base_url):
-        if isinstance(secret, str) and len(secret) > 3:
-            text = text.replace(secret, "***")
-    return " ".join(text.split())[:400]
+    return hidden(text, settings.secrets())[:400]
 
 
 def _provider(settings: ModelSettings, name: str) -> Provider[Any]:

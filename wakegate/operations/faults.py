@@ -15,6 +15,6 @@ def in_words(error: Exception) -> str | None:
         return f"the store (database_url) cannot be used: {cause_of(error)}"
     if isinstance(error, sqlalchemy.exc.DBAPIError):
         return f"the store (database_url) refused: {cause_of(error)}"
-    if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     return None

@@ -1,5 +1,6 @@
 """The errors that users can mend."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -55,7 +56,9 @@ def causes(error: ValidationError) -> str:
     found = []
     for each in error.errors(include_input=False, include_url=False):
         place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in each["loc"])
-        message = each["msg"].removeprefix("Value error, ")
+        # A JSON value's branches and Python's words for a list mean nothing to the user.
+        place = re.sub(r"\.(dict|list|float)\b", "", place)
+        message = each["msg"].removeprefix("Value error, ").replace("Tuple", "List")
         if each["type"] == "union_tag_not_found":
             message = f"the key {each['ctx']['discriminator']} is missing"
         found.append(f"{place.lstrip('.')}: {message}" if place else message)

@@ -1,5 +1,6 @@
 """What a target answers. Any reply is fine: a key that cannot be used is left out, and named."""
 
+import json
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any
@@ -14,12 +15,13 @@ from pydantic import (
     StrictBool,
     ValidationError,
     field_validator,
+    model_validator,
 )
 from pydantic.alias_generators import to_camel
-from pydantic_core import from_json
 
 from wakegate.routine.config import MAX_MINUTES
 from wakegate.routine.errors import causes
+from wakegate.routine.schedule import earliest
 
 MAX_REPLY_BYTES = 1024 * 1024
 CONFIG_KEYS = ("resumeState", "wakeReason", "watchedEntities", "wakeGate")
@@ -39,6 +41,11 @@ class Usage(BaseModel):
     output_tokens: int = _spelt("outputTokens", "output_tokens", "completionTokens", "completion_tokens")
     total_tokens: int = _spelt("totalTokens", "total_tokens", "tokens")
     cost_usd: float = _spelt("costUsd", "cost_usd", "cost")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, given: Any) -> Any:
+        return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
 
 
 class Answer(BaseModel):
@@ -71,6 +78,9 @@ class Answer(BaseModel):
         return moment
 
 
+REPLY_KEYS = frozenset(map(to_camel, Answer.model_fields))
+
+
 @dataclass(frozen=True, slots=True)
 class Reply:
     summary: str = ""
@@ -93,9 +103,10 @@ def read_reply(body: bytes, now: datetime, zone: ZoneInfo) -> Reply:
     if not text.startswith("{"):
         return Reply(text)
     try:
-        given = from_json(text, allow_inf_nan=False)
-    except ValueError as error:
-        meant_as_json = any(f'"{each.alias}"' in text for each in Answer.model_fields.values())
+        # It reads NaN and half a surrogate pair, which then cost only the keys that hold them.
+        given = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        meant_as_json = any(f'"{key}"' in text for key in REPLY_KEYS)
         return Reply(text, problems=(f"the reply is not valid JSON: {error}",) if meant_as_json else ())
     problems: tuple[str, ...] = ()
     try:
@@ -107,9 +118,8 @@ def read_reply(body: bytes, now: datetime, zone: ZoneInfo) -> Reply:
         answer = Answer.model_validate(given)
 
     def moment(at: datetime | None, minutes: float | None) -> datetime | None:
-        if at:
-            return at.replace(tzinfo=at.tzinfo or zone).astimezone(UTC)
-        return None if minutes is None else now + timedelta(minutes=minutes)
+        zoned = at and at.replace(tzinfo=at.tzinfo or zone).astimezone(UTC)
+        return earliest(zoned, None if minutes is None else now + timedelta(minutes=minutes))
 
     return Reply(
         summary=answer.summary or ("" if answer.model_fields_set or problems or not given else text),

@@ -1,10 +1,14 @@
 """The models that gates, prompts and loop agents may use."""
 
+from collections.abc import Iterator
+from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import Field, JsonValue, SecretStr, field_validator
+from pydantic import AfterValidator, Field, JsonValue, SecretStr, field_validator
 
 from wakegate.routine.strict import Strict
+from wakegate.settings.secrets import url_secrets
+from wakegate.settings.targets import web_address
 
 
 class Price(Strict):
@@ -17,7 +21,7 @@ class Price(Strict):
 class ModelSettings(Strict):
     model: str
     """pydantic-ai's provider:name."""
-    base_url: str | None = Field(None, repr=False)
+    base_url: Annotated[str, AfterValidator(web_address)] | None = Field(None, repr=False)
     api_key: SecretStr | None = None
     provider_options: dict[str, SecretStr] = {}
     """Further arguments of pydantic-ai's provider class, such as `azure_endpoint` or `region_name`."""
@@ -46,6 +50,16 @@ class ModelSettings(Strict):
     def is_local(self) -> bool:
         return urlsplit(self.base_url or "").hostname in ("localhost", "127.0.0.1", "::1")
 
+    def secrets(self) -> Iterator[str]:
+        yield from (
+            each.get_secret_value() for each in (self.api_key, *self.provider_options.values()) if each
+        )
+        if self.base_url:
+            yield from (self.base_url, *url_secrets(SecretStr(self.base_url)))
+        headers = self.parameters.get("extra_headers")
+        for value in map(str, headers.values()) if isinstance(headers, dict) else ():
+            yield from (value, value.rpartition(" ")[2])
+
     @field_validator("model")
     @classmethod
     def _names_a_provider(cls, model: str) -> str:
@@ -53,11 +67,3 @@ class ModelSettings(Strict):
         if not (provider and name):
             raise ValueError('write it as provider:name, such as "openai-chat:some-model"')
         return model.strip()
-
-    @field_validator("base_url")
-    @classmethod
-    def _is_a_url(cls, url: str) -> str:
-        parts = urlsplit(url.strip())
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise ValueError('write it as a URL, such as "http://127.0.0.1:8080/v1"')
-        return url.strip()

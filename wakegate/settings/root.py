@@ -3,15 +3,21 @@
 import random
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Self, TypeVar
+from typing import Annotated, Self, TypeVar
 
-from pydantic import BaseModel, Field, SecretStr, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, Field, SecretStr, field_validator, model_validator
 
 from wakegate.routine.errors import UnknownName, name_key
 from wakegate.routine.strict import Strict
 from wakegate.settings.models import ModelSettings
 from wakegate.settings.sources import EntitySettings, SourceSettings
-from wakegate.settings.targets import ActionSettings, AgentSettings, ChannelSettings, LoopSettings
+from wakegate.settings.targets import (
+    ActionSettings,
+    AgentSettings,
+    ChannelSettings,
+    LoopSettings,
+    web_address,
+)
 
 T = TypeVar("T")
 
@@ -41,7 +47,7 @@ class Settings(Strict):
     database_url: SecretStr = SecretStr("sqlite:///wakegate.db")
     listen: str = "127.0.0.1:9464"
     api_token: SecretStr | None = None
-    public_url: str | None = None
+    public_url: Annotated[str, AfterValidator(web_address)] | None = None
     log_level: str = Field("info", pattern="(?i)^(debug|info|warning|error)$")
     lease_seconds: float = Field(30, ge=1, le=3600)
     drain_seconds: float = Field(20, ge=0)

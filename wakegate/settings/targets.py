@@ -5,19 +5,20 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal, Self
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, JsonValue, SecretStr, field_validator, model_validator
 
 from wakegate.routine.strict import Strict
+from wakegate.settings.secrets import url_secrets
 from wakegate.settings.template import Template
 
 
-def _web_address(url: SecretStr) -> SecretStr:
+def web_address(url: str) -> str:
     try:
-        parts = urlsplit(url.get_secret_value().strip())
+        parts = urlsplit(url.strip())
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return SecretStr(url.get_secret_value().strip())
+            return url.strip()
     except ValueError:
         pass
     raise ValueError("write it as https://host/path or http://host:port/path")
@@ -31,7 +32,7 @@ def _sendable(headers: dict[str, SecretStr]) -> dict[str, SecretStr]:
     return {name: SecretStr(value) for name, value in trimmed.items()}
 
 
-WebAddress = Annotated[SecretStr, AfterValidator(_web_address)]
+WebAddress = Annotated[SecretStr, AfterValidator(lambda url: SecretStr(web_address(url.get_secret_value())))]
 Headers = Annotated[dict[str, SecretStr], AfterValidator(_sendable)]
 
 
@@ -94,15 +95,6 @@ class ProcessSettings(TargetSettings):
         yield from self.own_environment().values()
 
 
-def url_secrets(url: SecretStr | None) -> Iterator[str]:
-    """Webhook URLs carry tokens in any of these places."""
-    parts = urlsplit(url.get_secret_value() if url else "")
-    values = (pair.rpartition("=")[2] for pair in parts.query.split("&"))
-    long_segments = (segment for segment in parts.path.split("/") if len(segment) >= 16)
-    for text in (parts.password or "", parts.query, *values, *long_segments):
-        yield from (text, unquote(text))
-
-
 class HttpSettings(_Remote):
     kind: Literal["http"]
     url: WebAddress
@@ -115,6 +107,12 @@ class HttpSettings(_Remote):
         yield from url_secrets(self.url)
         if self.secret:
             yield self.secret.get_secret_value().removeprefix("whsec_")
+
+    @model_validator(mode="after")
+    def _authenticates_once(self) -> Self:
+        if urlsplit(self.url.get_secret_value()).username and "authorization" in map(str.lower, self.headers):
+            raise ValueError("give a user in the url or an Authorization header, not both")
+        return self
 
     @field_validator("secret")
     @classmethod

@@ -1,6 +1,7 @@
 """Connections to the store, and its clock."""
 
 import asyncio
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -55,7 +56,8 @@ class Store:
         if self.url.get_backend_name() not in ("postgresql", "sqlite"):
             raise Invalid("database_url: the store is PostgreSQL or SQLite; other databases can be sources")
         self.is_postgres = self.url.get_backend_name() == "postgresql"
-        self.engine = _postgres(self.url) if self.is_postgres else _sqlite(self.url)
+        with naming_bad_options():
+            self.engine = _postgres(self.url) if self.is_postgres else _sqlite(self.url)
         self._idle_seconds = idle_seconds
         self._threads = ThreadPoolExecutor(THREADS, "store")
         # SQLite has one writer, and its own waiting is by sleeping: a lock here hands over at once.
@@ -142,7 +144,20 @@ def database_url(text: str) -> URL:
         raise Invalid("in a database URL, write an @ in the password as %40")
     if url.get_backend_name() in ("postgres", "postgresql"):
         return url.set(drivername="postgresql+psycopg")
-    return url
+    return url.set(drivername="sqlite") if url.get_backend_name() == "sqlite" else url
+
+
+@contextmanager
+def naming_bad_options() -> Iterator[None]:
+    """Drivers refuse a URL's options with plain exceptions, whose text may hold the URL."""
+    try:
+        yield
+    except Invalid:
+        raise
+    except (TypeError, ValueError, sa.exc.ArgumentError) as error:
+        unknown = re.search(r"unexpected keyword argument ('[\w-]+')", str(error))
+        cause = f"the option {unknown[1]}" if unknown else "a part or an option"
+        raise Invalid(f"a database URL has {cause} that its driver does not take") from None
 
 
 def is_outage(error: BaseException) -> bool:

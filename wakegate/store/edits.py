@@ -36,8 +36,10 @@ def redefine(tx: Tx, rows: Sequence[Row]) -> None:
 
 def named(tx: Tx, names: Collection[str]) -> dict[str, Row]:
     given = batch(tx.postgres, columns_of(user_routine, "name"))
-    select = routines.ROWS.where(r.name.in_(sa.select(given.c.name)))
-    return {row.name: row for row in routines.rows(tx, select, rows=[(name,) for name in names])}
+    select = routines.ROWS.where(sa.func.trim(r.name).in_(sa.select(given.c.name)))
+    found = routines.rows(tx, select, rows=[(name,) for name in names])
+    # A name from plain SQL may have spaces around it, which a file's loses. An exact one comes first.
+    return {row.name.strip(" "): row for row in found} | {row.name: row for row in found}
 
 
 def names(tx: Tx) -> list[str]:

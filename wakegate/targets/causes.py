@@ -1,16 +1,14 @@
 """Why a delivery failed, in words that are safe to keep."""
 
-from collections.abc import Iterable
-
 from pydantic_core import from_json
 
+from wakegate.settings.secrets import hidden
 from wakegate.settings.targets import TargetSettings
 from wakegate.targets.protocol import Wake
 
 SHOWN_CHARS = 800
 READ_BYTES = 16 * 1024
 """Far more than is shown, so that a secret is whole when it is looked for."""
-_SHORTEST_SECRET = 6
 
 
 def cleaned(text: str, settings: TargetSettings, wake: Wake | None = None) -> str:
@@ -19,13 +17,6 @@ def cleaned(text: str, settings: TargetSettings, wake: Wake | None = None) -> st
     if wake and settings.completion == "callback":
         secrets.append(from_json(wake.body).get("callback", {}).get("token", ""))
     return hidden(text, secrets)
-
-
-def hidden(text: str, secrets: Iterable[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "***")
-    return " ".join("".join(char if char.isprintable() else " " for char in text).split())
 
 
 def innermost(error: BaseException) -> BaseException:

@@ -1,6 +1,7 @@
 """A Prompt target: a `prompt` row is put to a chat model, whose answer is the reply."""
 
 import asyncio
+import re
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from wakegate.llm.request import Request
 from wakegate.llm.script import Script, load
 from wakegate.llm.summary import compact
 from wakegate.routine.errors import Invalid
+from wakegate.routine.reply import REPLY_KEYS
 from wakegate.routine.routine import Routine
 from wakegate.settings.root import Settings
 from wakegate.targets.briefing import briefing, failure
@@ -22,6 +24,8 @@ from wakegate.targets.protocol import Failed, Replied, Result, Wake
 if TYPE_CHECKING:
     from wakegate.llm.client import Client
     from wakegate.llm.output import Output
+
+_FENCED_AT_THE_END = re.compile(r"```(?:json)?\s*(\{(?:(?!\n```).)*})\s*```\Z", re.DOTALL | re.IGNORECASE)
 
 
 class PromptTarget:
@@ -79,7 +83,11 @@ class PromptTarget:
 def _reply(answer: str) -> str:
     """A JSON answer is a JSON reply, fenced or not. Its usage is on record already."""
     with suppress(ValueError):
-        given = from_json(answer.removeprefix("```json").strip("`"))
-        if isinstance(given, dict):
-            return compact({key: value for key, value in given.items() if key != "usage"})
+        fenced = _FENCED_AT_THE_END.search(answer)
+        given = from_json(fenced[1] if fenced else answer)
+        prose = answer[: fenced.start()].strip() if fenced else ""
+        # After prose, a block with none of a reply's keys is only part of the text.
+        if isinstance(given, dict) and not (prose and REPLY_KEYS.isdisjoint(given)):
+            kept = {key: value for key, value in given.items() if key != "usage"}
+            return compact({"summary": prose} | kept if prose else kept)
     return answer

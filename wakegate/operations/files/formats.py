@@ -54,9 +54,15 @@ class _Dumper(yaml.CSafeDumper):
 for _kind, _pattern in _SCALARS.items():
     for _each in (_Loader, _Dumper):
         _each.add_implicit_resolver(_TAG + _kind, re.compile(rf"(?:{_pattern})\Z"), None)
-_Dumper.add_representer(
-    str, lambda dumper, text: dumper.represent_scalar(f"{_TAG}str", text, "|" if "\n" in text else None)
-)
+
+
+def _represent(dumper: _Dumper, text: str) -> yaml.ScalarNode:
+    # Only in double quotes does an escape stand for an unprintable character.
+    style = '"' if not text.replace("\n", "").isprintable() else "|" if "\n" in text else None
+    return dumper.represent_scalar(f"{_TAG}str", text, style)
+
+
+_Dumper.add_representer(str, _represent)
 
 
 def is_json(path: Path) -> bool:
@@ -93,6 +99,8 @@ def from_yaml(text: str) -> list[Any]:
         raise Invalid(_placed(error, text)) from None
     except (yaml.YAMLError, ValueError) as error:
         raise Invalid(str(error).partition("\n")[0]) from None
+    except (KeyError, AttributeError):
+        raise Invalid("a value does not fit its !! tag") from None
 
 
 def _check_size(text: str) -> None:

@@ -114,8 +114,8 @@ def _lookalikes(tx: Tx, bundle: Bundle, created: list[str]) -> Iterator[Problem]
 
     others = {looks(name): name for name in edits.names(tx) if name not in bundle.routines} if created else {}
     for name in created:
-        if other := others.get(looks(name)):
-            cause = f"the stored routine {other!a} differs from {name!a} only in case, spaces or Unicode form"
+        if (other := others.setdefault(looks(name), name)) != name:
+            cause = f"the routine {other!a} differs from {name!a} only in case, spaces or Unicode form"
             yield Problem(subject=f'routine "{name}"', cause=f"{cause}; use that name, or a distinct one")
 
 

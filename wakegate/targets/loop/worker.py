@@ -64,14 +64,16 @@ class Worker:
             model_request_parameters=ModelRequestParameters(function_tools=offered),
         )
         if not response.tool_calls:
-            without_thoughts(response.text or "")  # An empty answer is an error, and is not kept.
+            without_thoughts(
+                response.text or "", is_prose=True
+            )  # An empty answer is an error, and is not kept.
         progress.messages.append(response)
         await tree.save(steps=1)
 
     async def _act(self, response: ModelResponse) -> None:
         tree, progress = self._tree, self._progress
         if not response.tool_calls:
-            progress.reply = self._said(without_thoughts(response.text or ""))
+            progress.reply = self._said(without_thoughts(response.text or "", is_prose=True))
             return
         # One at a time, and the ending last, since a failure before it calls it off.
         calls = sorted(response.tool_calls, key=self._ends)

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Literal
@@ -14,6 +14,8 @@ from wakegate.watch.sources.table import Column
 
 READ_SECONDS = 600
 
+Anchors = Mapping[str, Collection[Hashable]]
+"""Values, by column."""
 Continuity = Literal["whole", "doubtful", "lost"]
 """Whether the log holds all that happened since a position. Doubtful: rows may have come or gone in bulk."""
 
@@ -96,8 +98,11 @@ class Log(ABC):
     def continuity(self, positions: Collection[Position]) -> dict[Position, Continuity]: ...
 
     @abstractmethod
-    def versions(self, positions: Collection[Position]) -> Iterator[Version]:
-        """All that any of the positions has not seen: by key, then as written. Other statements may run."""
+    def versions(self, positions: Collection[Position], only: Anchors | None = None) -> Iterator[Version]:
+        """All that any of the positions has not seen: by key, then as written. Other statements may run.
+
+        With `only`, it may leave out the keys of which no version has one of those values.
+        """
 
     @abstractmethod
     def relation(self, versions: Sequence[Version], columns: Collection[Column]) -> str:

@@ -10,7 +10,8 @@ from wakegate.watch.errors import SourceError
 
 FEW_WATCHES = 200
 _MOST_WRITES = 2000
-_SECONDS_A_WATCH, _LONGEST_SECONDS = 0.002, 120
+_SECONDS_A_WATCH, _LONGEST_SECONDS = 0.005, 120
+_PUT_OFF_SECONDS = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,8 @@ class _Round:
     seen: str
     began: float
     """When all the watches were last polled."""
+    writes: int = 0
+    """Since then. A narrow poll has the database pass over them all again."""
 
 
 class Patrol:
@@ -41,10 +44,12 @@ class Patrol:
         except SourceError:
             return None
         rest = min(_SECONDS_A_WATCH * len(plans.by_spec), _LONGEST_SECONDS)
-        if last is None or now > last.began + rest or len(entries) == _MOST_WRITES:
+        # A write should not have to wait for a full poll, so that takes a quiet moment if one comes.
+        rest += _PUT_OFF_SECONDS if entries else 0
+        if last is None or now > last.began + rest or last.writes + len(entries) >= _MOST_WRITES:
             self._rounds[name] = _Round(seen, now)
             return None
-        self._rounds[name] = _Round(seen, last.began)
+        self._rounds[name] = _Round(seen, last.began, last.writes + len(entries))
         found = [plan for each in known.values() for plan in each.by_members]
         found += plans.unanchored if entries else ()
         for place, column in enumerate(columns):

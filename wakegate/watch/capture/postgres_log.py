@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from wakegate.watch.capture.listener import hindrance
 from wakegate.watch.capture.log import (
     READ_SECONDS,
+    Anchors,
     Continuity,
     Log,
     Position,
@@ -121,7 +122,7 @@ class PostgresLog(Log):
         _, files, width, altered = since.shape.split()
         return "lost" if files != self._files and altered != self._altered(int(width)) else "doubtful"
 
-    def versions(self, positions: Collection[Position]) -> Iterator[Version]:
+    def versions(self, positions: Collection[Position], only: Anchors | None = None) -> Iterator[Version]:
         start, end = min(each.horizon for each in positions), self.now.horizon
         still_open = {stamp for each in positions for stamp in each.open} - set(self.now.open)
         if start >= end and not still_open:
@@ -129,14 +130,18 @@ class PostgresLog(Log):
         parts = [f"image -> {literal(column.name)}" for column in self.entity.key]
         key = f"jsonb_build_array({', '.join(parts)})" if len(parts) > 1 else parts[0]
         listed = ",".join(map(str, still_open))
-        rows: Spool[Any] = Spool()
         # An entry restored from a dump bears another server's txid, later than its own row's xmin.
-        query = f"""SELECT coalesce(({key})::text, 'null') COLLATE "C", id, txid::text::bigint, sign, actor,
-                image::text
+        unseen = f"""SELECT coalesce(({key})::text, 'null') COLLATE "C" AS key, id, txid, sign, actor, image
             FROM {self.table}, LATERAL (VALUES (-1, old_row), (1, new_row)) sides (sign, image)
             WHERE (txid >= '{start}' AND txid < '{end}' OR txid = ANY ('{{{listed}}}'))
-                AND age(xmin) <= age(xid(txid)) AND image IS NOT NULL
+                AND age(xmin) <= age(xid(txid)) AND image IS NOT NULL"""
+        if only:
+            has = (f"image -> {literal(c)} <@ {literal(json.dumps(list(v)))}" for c, v in only.items())
+            marked = f"SELECT *, bool_or({' OR '.join(has)}) OVER (PARTITION BY key) AS has FROM ({unseen}) u"
+            unseen = f"SELECT * FROM ({marked}) marked WHERE has"
+        query = f"""SELECT key, id, txid::text::bigint, sign, actor, image::text FROM ({unseen}) unseen
             ORDER BY 1, 2, 4"""
+        rows: Spool[Any] = Spool()
         with self._as_reader():
             rows.extend(self.snapshot.stream(query, READ_SECONDS))
         for row_key, write, stamp, sign, actor, image in rows:

@@ -8,6 +8,7 @@ from typing import Any
 
 from wakegate.watch.capture.log import (
     READ_SECONDS,
+    Anchors,
     Continuity,
     Log,
     Position,
@@ -62,7 +63,7 @@ class SqliteLog(Log):
         may_have_replaced = not self._sees_replace and since.horizon < self.now.horizon
         return "doubtful" if may_have_replaced or since.layout != self.now.layout else "whole"
 
-    def versions(self, positions: Collection[Position]) -> Iterator[Version]:
+    def versions(self, positions: Collection[Position], only: Anchors | None = None) -> Iterator[Version]:
         start = min(each.horizon for each in positions)
         if start >= self.now.horizon:
             return

@@ -1,7 +1,7 @@
 """One pass over the log for many watches. Each changed row goes only to the watches that it may concern."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,13 +9,14 @@ from typing import Any
 from wakegate.store.changes import Change
 from wakegate.watch.capture.diffs import fingerprints, with_diffs, writes
 from wakegate.watch.capture.history import History, histories
-from wakegate.watch.capture.log import Log, Position, Version
+from wakegate.watch.capture.log import Anchors, Log, Position, Version
 from wakegate.watch.capture.plans import Plan, Plans
 from wakegate.watch.capture.tally import Shelf, Tally
 from wakegate.watch.capture.verdicts import Verdicts
 from wakegate.watch.values import plain, sample
 
 _VERSIONS_AT_ONCE, _BYTES_AT_ONCE = 2000, 8 * 2**20
+_FEW_WATCHES = 200
 
 
 @dataclass
@@ -34,8 +35,19 @@ class Sweep:
         return column.name if column else None
 
     def run(self) -> None:
-        for chunk in chunks(self.log, set(self.since.values())):
+        for chunk in chunks(self.log, set(self.since.values()), self._anchors()):
             self._sweep(chunk)
+
+    def _anchors(self) -> Anchors | None:
+        """A few watches need not read all that was written for the others."""
+        if len(self.since) > _FEW_WATCHES:
+            return None
+        anchors: dict[str, set[Hashable]] = defaultdict(set)
+        for plan in self.since:
+            if plan.column is None:
+                return None
+            anchors[plan.column].update(plan.values)
+        return anchors
 
     def _sweep(self, chunk: Sequence[History]) -> None:
         since = self.since
@@ -102,10 +114,10 @@ class Sweep:
         tally.add(change)
 
 
-def chunks(log: Log, positions: set[Position]) -> Iterator[list[History]]:
+def chunks(log: Log, positions: set[Position], only: Anchors | None = None) -> Iterator[list[History]]:
     chunk: list[History] = []
     weight = 0
-    for history in histories(log.versions(positions), positions) if positions else ():
+    for history in histories(log.versions(positions, only), positions) if positions else ():
         chunk.append(history)
         for version in history.versions:
             weight += len(version.image) + _BYTES_AT_ONCE // _VERSIONS_AT_ONCE

@@ -25,7 +25,7 @@ class Mysql(Dialect):
         try:
             return sa.create_engine(
                 url.set(drivername="mysql+pymysql"),
-                connect_args=options | {"charset": "utf8mb4"},
+                connect_args=options | {"charset": "utf8mb4", "password": (url.password or "").encode()},
                 isolation_level="REPEATABLE READ",
                 max_overflow=27,
                 pool_timeout=5,

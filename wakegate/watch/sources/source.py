@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from wakegate.routine.errors import Invalid, did_you_mean
-from wakegate.store.database import database_url
+from wakegate.store.database import database_url, naming_bad_options
 from wakegate.watch.errors import QueryError, SourceError
 from wakegate.watch.sources.dialect import QUERY_SECONDS, Dialect
 from wakegate.watch.sources.table import Table, pick, split_name
@@ -30,14 +30,17 @@ class Source:
             raise Invalid(f'a source is one of {", ".join(DIALECTS)}, not "{backend}"')
         module, name = DIALECTS[backend]
         self.dialect: Dialect = getattr(import_module(f"{__package__}.{module}"), name)()
-        self.engine = self.dialect.engine(self.url)
+        with naming_bad_options():
+            self.engine = self.dialect.engine(self.url)
         self.driver_error: type[Exception] = self.engine.dialect.loaded_dbapi.Error
 
     @contextmanager
     def connect(self) -> Iterator[Any]:
         """The driver's own connection, outside any transaction. What is left uncommitted is rolled back."""
         try:
-            with closing(self.engine.raw_connection()) as pooled:
+            with naming_bad_options():
+                pooled = self.engine.raw_connection()
+            with closing(pooled):
                 try:
                     yield pooled.driver_connection
                 except Exception:
