@@ -331,3 +331,24 @@ async def test_memberjunction_configurations_mean_the_same(site, watch, rest, ch
         site.sql(f"INSERT INTO tasks VALUES ({number}, 'Requested', 'High', NULL)")
     assert len(await site.check()) == 1
     assert await site.check() == []
+
+
+async def test_a_signal_whose_scheduled_run_failed_does_not_wait_for_the_next_tick(site):
+    site.configure(retry={"first_delay_seconds": 0})
+    await site.watch()
+    site.signal("ping")
+    site.receiver.reply = lambda wake: (400, "no")
+    await site.check()
+    site.receiver.reply = lambda wake: {}
+    [wake] = await site.once()
+    assert wake["signals"][0]["payload"] == "ping"
+
+
+def test_odd_bytes_in_a_sqlite_row_stop_no_routine(sqlite_install):
+    sqlite_install.add("latin")
+    sqlite_install.add("blob")
+    sqlite_install.sql("UPDATE user_routine SET description = CAST(x'e9' AS text) WHERE name = 'latin'")
+    sqlite_install.sql("UPDATE user_routine SET wake_configuration = CAST('{}' AS blob) WHERE name = 'blob'")
+    sqlite_install.make_due()
+    sqlite_install.command("run", "--once")
+    assert {wake["routine"]["name"] for wake in sqlite_install.receiver.wakes} == {"latin", "blob"}

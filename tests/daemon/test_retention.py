@@ -57,3 +57,21 @@ async def test_the_nudges_of_a_paused_routine_shrink_to_one_and_a_deleted_ones_g
     site.sql("DELETE FROM user_routine")
     prune(site, store)
     assert site.sql("SELECT id FROM nudge") == []
+
+
+async def test_changes_go_with_the_last_run_that_carried_them(site, store):
+    def logged():
+        prune(site, store)
+        return [row["row_key"] for row in site.sql("SELECT row_key FROM watch_change ORDER BY 1")]
+
+    site.configure(retention={"runs_per_routine": 1})
+    await site.watch(name="prompt")
+    await site.watch(name="sleepy")
+    for number in (1, 2):
+        site.ticket(number)
+        await site.check("prompt")
+    assert logged() == ["1", "2"]
+    await site.check()
+    site.ticket(3)
+    await site.check()
+    assert logged() == ["3"]

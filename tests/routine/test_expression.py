@@ -87,6 +87,7 @@ def test_python_spelling(text, expected):
         (f"{RECORDS}.map(r => r.due > '2027-01-02T12:00:00Z')", [False, True]),
         (f"{RECORDS}.map(r => (new Date() - r.due) / 3600000)", [3, -3]),
         (f"{RECORDS}.map(r => r.due.getHours())", [9, 15]),
+        ("null < '2027-01-02T12:00:00Z'", False),
         ("'2027-01-02T09:00:00.000002Z' > '2027-01-02T09:00:00.000001Z'", True),
         (" || ".join(f"payload.n=={n}" for n in range(110, 0, -1)), True),
     ],

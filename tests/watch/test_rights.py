@@ -94,3 +94,11 @@ def test_a_revoked_grant_holds_the_routine_and_loses_nothing(pg, role):
 def test_a_source_without_roles_holds_an_owner_who_has_one(empty):
     with pytest.raises(Invalid, match="only PostgreSQL can enforce"):
         empty.with_tickets().tracker.verify(empty.draft(owner=Owner("1", "ann", db_role="staff")))
+
+
+def test_a_column_revoked_since_the_scan_is_not_shown(pg, role):
+    routine = pg.watch(owner=Owner("1", "ann", db_role=role), watchColumns=["status"])
+    pg.sql("UPDATE tickets SET status = 'done', subject = 'secret'")
+    assert pg.look(routine).deltas["t"].sample_records[0]["subject"] == "secret"
+    pg.sql(f'REVOKE SELECT (subject) ON tickets FROM "{role}"')
+    assert pg.check(routine).sample_records == [{"id": 1, "owner_id": 1, "status": "done"}]

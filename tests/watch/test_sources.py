@@ -44,7 +44,8 @@ TYPES = {
         ("", "1", "'1'", "1"),
         ("text", "NULL", "''", ""),
         ("text", "'a' || char(0) || 'b'", "'a' || char(0) || 'c'", "a\0c"),
-        ("text", "'a'", "CAST(x'ff' AS text)", "\ufffd"),
+        ("text", "'a'", "CAST(x'ff' AS text)", "\\xff"),
+        ("text", "CAST(x'fe' AS text)", "CAST(x'ff' AS text)", "\\xff"),
         ("text COLLATE NOCASE", "'a'", "'A'", "A"),
         ("blob", "x''", "x'00ff'", "\\x00ff"),
     ],
@@ -213,3 +214,26 @@ def test_tables_are_listed_with_their_keys_and_examined(empty):
     sound, gone = bench.tracker.examine()
     assert (sound.level, gone.level) == ("ok", "problem")
     assert 'did you mean "tickets"' in gone.detail
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "condition"),
+    [
+        ("jsonb", "null", "extra IS NOT NULL"),
+        ("jsonb", '{"a": "b"}', "extra ->> 'a' = 'b'"),
+        ("json", '{"a":"b"}', """extra::text LIKE '%"a":"b"%'"""),
+    ],
+)
+def test_a_filter_reads_json_as_the_table_holds_it(pg, kind, value, condition):
+    pg.with_tickets().sql(f"ALTER TABLE tickets ADD extra {kind}")
+    routine = pg.watch(extraFilter=condition)
+    pg.sql(f"UPDATE tickets SET extra = '{value}' WHERE id = 2")
+    assert pg.changed(routine) == ([2], [])
+
+
+def test_a_zerofill_key_is_a_number(open_bench, sqlite_store_url, mariadb_url):
+    bench = open_bench(sqlite_store_url, mariadb_url)
+    bench.sql("CREATE TABLE tickets (id int(6) ZEROFILL PRIMARY KEY)")
+    routine = bench.declare(Tickets={"table": "tickets"}).watch()
+    bench.sql("INSERT INTO tickets VALUES (7)")
+    assert bench.changed(routine) == ([7], [])

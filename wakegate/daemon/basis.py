@@ -17,6 +17,8 @@ class Basis(BaseModel):
     """The changes that success uses up."""
     signal_ids: list[int] = []
     on_schedule: bool = True
+    is_asked_for: bool = False
+    """It carries signals, or changes that `onChange` reacts to. Should it fail, they ask again."""
     next_run_at: datetime | None = None
     wake_at: datetime | None = None
     digests: dict[str, str] = {}

@@ -178,7 +178,7 @@ def _failed(
     if row.next_run_at and row.next_run_at == basis.next_run_at:
         is_owed = (row.wake_at and row.wake_at <= now) or (basis.on_schedule and not row.cron_expression)
         after = after._replace(next_run_at=not_before if is_owed else max(row.next_run_at, not_before))
-    asked_again = not basis.on_schedule and run.cause != "manual"
+    asked_again = basis.is_asked_for or (not basis.on_schedule and run.cause != "manual")
     return Ended(row, run, settled, after, nudge_at=not_before if asked_again else None)
 
 

@@ -162,6 +162,7 @@ def _run(wake_id: str, judgement: Judgement, verdict: Verdict, checked: Checked)
         mark=judgement.mark,
         signal_ids=[signal.id for signal in context.signals],
         on_schedule=case.on_schedule,
+        is_asked_for=bool(context.signals or (judgement.mark and routine.config.trigger.on_change)),
         next_run_at=checked.next_run_at,
         wake_at=case.row.wake_at,
         digests=digests(case.row),

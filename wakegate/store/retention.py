@@ -5,9 +5,10 @@ from datetime import timedelta
 from typing import Any
 
 import sqlalchemy as sa
+from pydantic_core import from_json
 
 from wakegate.settings.root import RetentionSettings
-from wakegate.store import tallies
+from wakegate.store import tallies, watch_pruning
 from wakegate.store.database import Tx
 from wakegate.store.dialect import NOW
 from wakegate.store.tables import (
@@ -65,4 +66,10 @@ def _surplus(table: sa.TableClause, order: str, most: int) -> sa.Select[*tuple[A
 
 def _delete(tx: Tx, table: sa.TableClause, doomed: sa.Select[*tuple[Any, ...]]) -> int:
     chosen = doomed.limit(BATCH).with_for_update(skip_locked=True, of=table).correlate(None)
-    return tx.run(sa.delete(table).where(table.c.id.in_(chosen))).rowcount
+    delete = sa.delete(table).where(table.c.id.in_(chosen))
+    if table is not user_routine_run:
+        return tx.run(delete).rowcount
+    runs = tx.run(delete.returning(table.c.status, table.c.basis)).all()
+    marks = (from_json(basis).get("mark") for status, basis in runs if status == "Success")
+    watch_pruning.prune_with_runs(tx, list(filter(None, marks)))
+    return len(runs)

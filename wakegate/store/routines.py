@@ -15,6 +15,7 @@ from wakegate.store.tables import app_user, user_routine
 
 r = user_routine.c
 
+_FREE_TEXTS = ("description", "initial_message", "starting_payload", "wake_configuration")
 _NEVER = datetime.fromtimestamp(0, UTC)
 
 
@@ -85,7 +86,10 @@ class AfterRun(NamedTuple):
 
 
 def _column(name: str) -> sa.ColumnElement[Any]:
-    return app_user.c[name.removeprefix("owner_")] if name.startswith("owner_") else r[name]
+    if name.startswith("owner_"):
+        return app_user.c[name.removeprefix("owner_")]
+    # The sqlite3 shell's readfile() writes a blob.
+    return sa.cast(r[name], sa.Text).label(name) if name in _FREE_TEXTS else r[name]
 
 
 ROWS = sa.select(*map(_column, Row._fields)).outerjoin_from(

@@ -22,7 +22,7 @@ subscription = table(
     "subscription",
     {
         ID: "routine_id",
-        INTEGER: "id watch_id first_version checked_version woken_version last_version",
+        INTEGER: "id watch_id first_version checked_version woken_version forgotten_version last_version",
         TEXT: "alias state",
         BOOLEAN: "on_change include_existing",
         TIME: "saved_at",
@@ -187,6 +187,11 @@ def pass_over(tx: Tx, marks: Iterable[Mark]) -> None:
 def hand_over(tx: Tx, marks: Iterable[Mark]) -> None:
     """A wake succeeded: the changes that were read are used up, and no longer pending."""
     _move(tx, marks, ("checked_version", "woken_version"))
+
+
+def forget(tx: Tx, marks: Iterable[Mark]) -> None:
+    """The runs that used these changes up are pruned, so nobody will ask for their keys."""
+    _move(tx, marks, ("forgotten_version",))
 
 
 def drop_backlog(tx: Tx, routine_ids: Collection[str]) -> None:

@@ -1,19 +1,20 @@
 """Bounded steps that remove what no routine needs of watches and their log. Nothing pending is lost."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
 
 from wakegate.store import buckets
-from wakegate.store.changes import c, watch_change
+from wakegate.store.changes import Mark, Position, c, watch_change
 from wakegate.store.database import Tx
 from wakegate.store.dialect import among
-from wakegate.store.subscriptions import remove, s
+from wakegate.store.subscriptions import forget, remove, s
 from wakegate.store.tables import user_routine
 from wakegate.store.watches import w, watch
 
-PAGE, ROWS = 10_000, 20_000
+PAGE, ROWS, ROWS_WITH_RUNS = 10_000, 20_000, 1_000_000
 
 
 def drop_subscriptions(tx: Tx, after: int) -> int:
@@ -50,6 +51,15 @@ def prune_changes(tx: Tx, before: datetime) -> int:
     return _delete(tx, old.where(~_behind(s.woken_version)))
 
 
+def prune_with_runs(tx: Tx, marks: Sequence[Mark]) -> None:
+    """The changes that these successful runs used up, as far as no other subscriber's runs need them."""
+    forget(tx, marks)
+    if ids := {Position(*each).watch_id for mark in marks for read in mark.values() for each in read}:
+        since = sa.case((s.forgotten_version > s.first_version, s.forgotten_version), else_=s.first_version)
+        theirs = sa.select(_place(tx)).select_from(watch_change).where(among(tx.postgres, c.stream))
+        _delete(tx, theirs.where(~_behind(since)), ROWS_WITH_RUNS, ids=ids)
+
+
 def compact_changes(tx: Tx, before: datetime) -> int:
     """Of old changes that are read but still pending, keep each row's first and last between two wakes."""
     wakes = sa.select(sa.func.count()).where(s.watch_id == c.stream, s.woken_version < c.version)
@@ -73,7 +83,7 @@ def _place(tx: Tx) -> sa.ColumnElement[Any]:
     return sa.literal_column("watch_change.ctid" if tx.postgres else "watch_change.rowid")
 
 
-def _delete(tx: Tx, places: sa.Select[Any]) -> int:
-    some = places.limit(ROWS).correlate(None).scalar_subquery()
+def _delete(tx: Tx, places: sa.Select[Any], most: int = ROWS, **values: Any) -> int:
+    some = places.limit(most).correlate(None).scalar_subquery()
     listed = _place(tx) == sa.any_(sa.func.array(some)) if tx.postgres else _place(tx).in_(some)
-    return tx.run(sa.delete(watch_change).where(listed)).rowcount
+    return tx.run(sa.delete(watch_change).where(listed), **values).rowcount

@@ -1,7 +1,7 @@
 """The settings' sources and entities, opened when first used."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from wakegate.routine.errors import Invalid
@@ -60,6 +60,13 @@ class Catalog:
         )
         self._entities[name, snapshot.role] = entity
         return entity
+
+    def visible(self, name: str, role: str | None) -> Sequence[str]:
+        """The columns that may be shown, as of the latest look. No name means all."""
+        known = self._entities.get((name, role)) if role else None
+        if known:
+            return [each.name for each in known.columns or known.key]
+        return self.settings.entities[name].columns
 
     def close(self) -> None:
         with self._lock:

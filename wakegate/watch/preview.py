@@ -3,16 +3,16 @@
 from collections import defaultdict
 
 from wakegate.routine.routine import Routine
-from wakegate.settings.root import Settings
 from wakegate.store import subscriptions
 from wakegate.store.changes import Change
+from wakegate.watch.catalog import Catalog
 from wakegate.watch.plan import plan
 from wakegate.watch.reading import Reading, read
 from wakegate.watch.scanning import Scanning
 from wakegate.watch.survey import after, first_rows, mode_of, survey
 
 
-def preview(scanning: Scanning, settings: Settings, routine: Routine) -> Reading:
+def preview(scanning: Scanning, catalog: Catalog, routine: Routine) -> Reading:
     with scanning.store.read() as tx:
         planned = plan(routine, subscriptions.of(tx, [routine.id])[routine.id])
     unsaved: dict[str, list[Change]] = defaultdict(list)
@@ -30,4 +30,4 @@ def preview(scanning: Scanning, settings: Settings, routine: Routine) -> Reading
         if look.failed and each.state != "closing":
             raise look.failed[each.watch.id]
     with scanning.store.read() as tx:
-        return read(tx, settings, [routine], {routine.id: planned}, unsaved)[routine.id]
+        return read(tx, catalog, [routine], {routine.id: planned}, unsaved)[routine.id]

@@ -10,11 +10,12 @@ from typing import Any
 
 from wakegate.routine.context import Delta
 from wakegate.routine.routine import Routine
-from wakegate.settings.root import Settings, named
+from wakegate.settings.root import named
 from wakegate.store import changes
 from wakegate.store.changes import Change, Entry, Stretch, net
 from wakegate.store.database import Tx
 from wakegate.store.subscriptions import Subscription
+from wakegate.watch.catalog import Catalog
 from wakegate.watch.plan import may_show, spec_of
 from wakegate.watch.values import from_json
 
@@ -28,7 +29,7 @@ class Reading:
 
 def read(
     tx: Tx,
-    settings: Settings,
+    catalog: Catalog,
     routines: Sequence[Routine],
     subscribed: Mapping[str, Sequence[Subscription]],
     unsaved: Mapping[str, Sequence[Change]] | None = None,
@@ -36,7 +37,7 @@ def read(
     """`unsaved` holds, by alias, changes that are newer than any in the log."""
     # Routines that have read equally far in the same watch share one fold.
     readers: dict[tuple[tuple[Stretch, ...], str | None], int] = {}
-    wanted = []
+    settings, wanted = catalog.settings, []
     for routine in routines:
         for watch in routine.config.watched_entities:
             spec = spec_of(routine, watch)
@@ -46,7 +47,7 @@ def read(
             positions = [p for each in mine if each.state != "new" and (p := each.position).last > p.woken]
             stretches = tuple(stretch for each in positions for stretch in each.stretches())
             reader = readers.setdefault((stretches, watch.key if unsaved else None), len(readers))
-            wanted.append((routine.id, watch, mine, positions, reader))
+            wanted.append((routine.id, watch.key, spec, mine, positions, reader))
     logged: Iterable[Entry] = changes.entries(tx, [stretches for stretches, _ in readers])
     if unsaved:
         newer = (
@@ -57,12 +58,12 @@ def read(
         logged = heapq.merge(logged, sorted(newer, key=_order), key=_order)
     folds = {n: _fold(each, settings.max_gate_rows) for n, each in groupby(logged, attrgetter("reader"))}
     readings = {routine.id: Reading() for routine in routines}
-    for routine_id, watch, mine, positions, reader in wanted:
-        name, entity = named("entity", settings.entities, watch.entity_name)
-        delta = folds.get(reader, _NOTHING).delta(name, entity.columns, mine[-1] if mine else None)
-        readings[routine_id].deltas[watch.key] = delta
+    for routine_id, alias, spec, mine, positions, reader in wanted:
+        name, _ = named("entity", settings.entities, spec.entity)
+        fold, visible = folds.get(reader, _NOTHING), catalog.visible(name, spec.role)
+        readings[routine_id].deltas[alias] = fold.delta(name, visible, spec.diffs, mine[-1] if mine else None)
         if positions:
-            readings[routine_id].mark[watch.key] = [list(each) for each in positions]
+            readings[routine_id].mark[alias] = [list(each) for each in positions]
     return readings
 
 
@@ -77,15 +78,20 @@ class _Fold:
     pending: list[str] = field(default_factory=list)
     diffs: list[dict[str, Any]] = field(default_factory=list)
     is_cut: bool = False
+    lacks_diffs: bool = False
+    """A row was updated, and the log does not say how."""
 
-    def delta(self, entity_name: str, visible: Sequence[str], subscription: Subscription | None) -> Delta:
+    def delta(
+        self, entity_name: str, visible: Sequence[str], wants_diffs: bool, subscription: Subscription | None
+    ) -> Delta:
         counts, names = self.counts, {each.casefold() for each in visible}
 
         def shown(row: dict[str, Any]) -> dict[str, Any]:
-            # The settings may have hidden a column since the row was logged.
+            # The settings or a REVOKE may have hidden a column since the row was logged.
             return {name: value for name, value in row.items() if name.casefold() in names} if names else row
 
         listed = len(self.samples) + len(self.removed) + len(self.diffs)
+        is_short = listed < counts.total() - counts["pending"] or (wants_diffs and self.lacks_diffs)
         return Delta(
             entity_name,
             added_count=counts["added"],
@@ -98,7 +104,7 @@ class _Fold:
             removed_keys=[from_json(key) for key in self.removed],
             record_change_count=counts["diffs"],
             record_changes=[each | {"changes": shown(each["changes"])} for each in self.diffs],
-            truncated=self.is_cut or listed < counts.total() - counts["pending"],
+            truncated=self.is_cut or is_short,
             pending_count=counts["pending"],
             pending_keys=[from_json(key) for key in self.pending],
         )
@@ -126,6 +132,7 @@ def _fold(entries: Iterable[Entry], cap: int) -> _Fold:
                 fold.pending.append(key)
         if kind := first_unread and net(first_unread, last):
             fold.counts[kind] += 1
+            fold.lacks_diffs |= kind == "updated" and not diff_count
             if diff_count:
                 fold.counts["diffs"] += diff_count
                 fold.diffs += diffs[: cap - len(fold.diffs)]

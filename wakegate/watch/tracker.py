@@ -107,12 +107,12 @@ class Tracker:
 
     def read(self, tx: Tx, routines: Sequence[Routine]) -> dict[str, Reading]:
         """The net changes that scans have found since each routine's last verdict."""
-        return read(tx, self._settings, routines, subscriptions.of(tx, [each.id for each in routines]))
+        return read(tx, self._catalog, routines, subscriptions.of(tx, [each.id for each in routines]))
 
     def preview(self, routine: Routine) -> Reading:
         """What `scan` and `read` would give now, for a draft too. Raises Invalid or SourceError."""
         self.screen(routine)
-        return preview(self._scanning, self._settings, routine)
+        return preview(self._scanning, self._catalog, routine)
 
     def listen(self, callback: Callable[[str], None]) -> None:
         """Call back with the name of a captured entity soon after it is written, until `close`."""

@@ -146,3 +146,11 @@ def test_changes_past_what_memory_holds_are_all_reported(bench, monkeypatch):
     assert (counts(delta), delta.record_change_count) == ((1250, 0, 0, 1250), 1258)
     assert delta.sample_records[0]["subject"] == "7"
     assert bench.check(odd).added_count == 1250
+
+
+def test_an_update_whose_diff_is_not_known_counts_as_unread(bench):
+    routine = bench.watch()
+    bench.sql("UPDATE tickets SET status = 'urgent' WHERE id = 1")
+    assert not bench.look(routine).deltas["t"].truncated
+    delta = bench.check(bench.edit(routine, includeRecordChanges=True))
+    assert (delta.updated_count, list(delta.record_changes), delta.truncated) == (1, [], True)

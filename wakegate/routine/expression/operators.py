@@ -95,6 +95,9 @@ def _ordering(holds: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
                 return holds(first, second)
             charge_text(min(len(left), len(right)))
             return holds(to_units(left), to_units(right))
+        if left is None or right is None:
+            # A missing date is not 1970.
+            return holds(to_number(left), to_number(right))
         return holds(operand(left), operand(right))
 
     return compare

@@ -1,5 +1,6 @@
 """What a process remembers of each watch: how to tell its rows, and how far it is known to be quiet."""
 
+import re
 import threading
 import uuid
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -20,7 +21,7 @@ EVERY_ROW = Filter().sql
 class Plan:
     watch_id: int
     reads_members: bool
-    """Logged values cannot settle it: it has a role, or its filter reads the clock or another table."""
+    """Logged values cannot settle it: it has a role, or its filter reads the clock, another table or JSON."""
     column: str | None
     values: Collection[Hashable]
     condition: str
@@ -92,7 +93,7 @@ class Plans:
         is_whole = not spec.columns and not self.entity.settings.columns
         plan = Plan(
             match.watch.id,
-            bool(self.entity.role) or not screened.is_stable,
+            bool(self.entity.role) or not screened.is_stable or _reads_json_as_such(self.entity, screened),
             None,
             (),
             screened.sql,
@@ -108,6 +109,16 @@ class Plans:
                 plan.column, plan.values, plan.condition = anchor.column, values, anchor.rest
                 break
         return plan
+
+
+def _reads_json_as_such(entity: Entity, screened: Filter) -> bool:
+    """The log respells `json`, and has JSON's null for SQL's. Only a `jsonb`'s fields are as they were."""
+    for column in entity.columns if entity.dialect.name == "postgres" else ():
+        if column.name in screened.columns and column.type.startswith("json"):
+            name = re.escape(entity.dialect.quote(column.name))
+            if column.type != "jsonb" or re.search(rf"{name}(?!\s*(->>|#>>|->\s*'))", screened.sql):
+                return True
+    return False
 
 
 def _value(kind: str, literal: str) -> Hashable:

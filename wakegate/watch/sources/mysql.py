@@ -121,7 +121,9 @@ class Mysql(Dialect):
     def _printable(self, sql: str, column: Column) -> str:
         if column.type.endswith(_BYTES):
             return f"CONCAT('\\\\x', LOWER(HEX({sql})))"
-        return {"bit": f"{sql} + 0", "time": f"CAST({sql} AS char)"}.get(column.type, sql)
+        if column.kind == "integer" or column.type in ("bit", "decimal", "year"):
+            return f"{sql} + 0"  # Else ZEROFILL would print a number that is no JSON.
+        return f"CAST({sql} AS char)" if column.type == "time" else sql
 
 
 def _column(name: str, type_name: str) -> Column:

@@ -30,7 +30,7 @@ class Sqlite(Dialect):
 
         def connect() -> sqlite3.Connection:
             connection = sqlite3.connect(address, LOCK_SECONDS, isolation_level=None, uri=True)
-            connection.text_factory = lambda data: data.decode(errors="replace")
+            connection.text_factory = lambda data: data.decode(errors="backslashreplace")
             connection.create_function("wakegate_hash", -1, _hash, deterministic=True)
             connection.create_function("wakegate_crc", 1, zlib.crc32, deterministic=True)
             return connection

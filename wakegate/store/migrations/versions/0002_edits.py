@@ -80,7 +80,8 @@ def _postgres() -> None:
         RETURN NULL;
     END"""
     owner = """BEGIN
-        UPDATE user_routine SET revision = revision + 1, lease = NULL, leased_until = NULL, hold = NULL
+        UPDATE user_routine SET revision = revision + 1, lease = NULL, leased_until = NULL, hold = NULL,
+            saved_at = CASE WHEN accepted_revision = revision THEN clock_timestamp() ELSE saved_at END
         WHERE user_id = NEW.id;
         RETURN NULL;
     END"""

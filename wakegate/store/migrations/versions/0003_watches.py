@@ -52,7 +52,10 @@ def upgrade() -> None:
         one_of("state", "new", "open", "closing", "closed"),
         *(flag(name) for name in ("on_change", "include_existing")),
         stamp("saved_at"),
-        *(counter(name) for name in ("first_version", "checked_version", "woken_version")),
+        *(
+            counter(name)
+            for name in ("first_version", "checked_version", "woken_version", "forgotten_version")
+        ),
         Column("last_version", BigInteger),
         sqlite_autoincrement=True,
     )
