@@ -37,8 +37,13 @@ def idle(rig):
             time.sleep(IDLE_SECONDS)
             shares.append(100 * (_cpu_seconds(daemon) - before) / IDLE_SECONDS)
         memory = _megabytes(daemon)
+        daemon.stop()
+        daemon = site.start()
+        time.sleep(IDLE_SECONDS)
+        afresh = _megabytes(daemon)
     assert {name for _, name in rig.sink.take(rig.rounds * IDLE_SECONDS // 10 - 1)} == {"ticker"}
     yield Figure("idle, CPU", "% of a core", shares, 1, at_most=True)
+    yield Figure("idle, memory, after a restart", "MB", [afresh], 200, at_most=True)
     yield Figure("idle, memory, after taking in 100,000 routines", "MB", [memory], 200, at_most=True)
 
 

@@ -68,7 +68,7 @@ def gates(rig):
 
 def no_index(rig):
     return _beside_peers(
-        rig, "no index, ", defaultdict(lambda: 100), {"PgQueuer": 2000, "APScheduler": 500}, index=False
+        rig, "no index, ", defaultdict(lambda: 100), {"PgQueuer": 200, "APScheduler": 100}, index=False
     )
 
 

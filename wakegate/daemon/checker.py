@@ -31,7 +31,7 @@ from wakegate.watch.tracker import Scan
 
 log = structlog.get_logger()
 
-BATCH = 10_000
+BATCH = 5000
 MOST_UNDER_WAY = 30_000
 JUDGED_AT_ONCE = 500
 SETTLED_AT_ONCE = 1250

@@ -22,7 +22,7 @@ from wakegate.store.routines import Row
 from wakegate.store.tables import user_routine
 from wakegate.watch.errors import Busy
 
-BATCH = 2500
+BATCH = 2000
 
 Edit = tuple[Claim, Row]
 
@@ -36,7 +36,7 @@ class Intake:
     async def step(self) -> int:
         """Claim edited routines and set about them. A slow source keeps only its own lane waiting."""
         replica = self._replica
-        if replica.is_stopping or self._under_way > 2 * BATCH:
+        if replica.is_stopping or self._under_way >= 2 * BATCH:
             return 0
         edits = await replica.store.write(self._claim, replica.left_to_others())
         replica.routines.take(claim.held for claim, _ in edits)
