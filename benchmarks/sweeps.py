@@ -12,11 +12,11 @@ CHANGES = {"quiet": 0, "busy": 100}
 
 
 @contextmanager
-def warmed(rig, data, mode, *, index=True):
+def warmed(rig, data, mode, *, without=()):
     """A running daemon with one routine an owner, each checked once already."""
     with rig.wakegate(data, capture=mode == "capture") as site:
-        if not index:
-            site.sql("DROP INDEX tasks_owner")
+        for index in without:
+            site.sql(f"DROP INDEX {index}")
         site.add_many(range(data.owners))
         site.warm_up()
         yield site
@@ -35,13 +35,13 @@ def peer_checks_a_second(rig, peer, url, data, changes, jobs):
     return rate
 
 
-def _beside_peers(rig, label, targets, jobs, *, index):
+def _beside_peers(rig, label, targets, jobs, without=()):
     data, ours, peers = Data(), defaultdict(list), defaultdict(lambda: defaultdict(list))
     with ExitStack() as stack:
-        sites = {mode: stack.enter_context(warmed(rig, data, mode, index=index)) for mode in MODES}
+        sites = {mode: stack.enter_context(warmed(rig, data, mode, without=without)) for mode in MODES}
         url = stack.enter_context(rig.database(data))
-        if not index:
-            sql(url, "DROP INDEX tasks_owner")
+        for index in without:
+            sql(url, f"DROP INDEX {index}")
         for _ in range(rig.rounds):
             for load, changes in CHANGES.items():
                 for mode, site in sites.items():
@@ -63,13 +63,16 @@ def gates(rig):
         ("busy", "watermark"): 3,
         ("busy", "capture"): 6,
     }
-    return _beside_peers(rig, "", targets, {"PgQueuer": 10_000, "APScheduler": 2000}, index=True)
+    return _beside_peers(rig, "", targets, {"PgQueuer": 10_000, "APScheduler": 2000})
 
 
 def no_index(rig):
-    return _beside_peers(
-        rig, "no index, ", defaultdict(lambda: 100), {"PgQueuer": 200, "APScheduler": 100}, index=False
-    )
+    # While `updated_at` has an index, the peer's gate does not need the other one.
+    for label, without, jobs in (
+        ("no index on owner_id, ", ["tasks_owner"], 5000),
+        ("neither index, ", ["tasks_owner", "tasks_updated"], 60),
+    ):
+        yield from _beside_peers(rig, label, defaultdict(lambda: 100), {"PgQueuer": jobs}, without)
 
 
 def scale(rig):

@@ -205,7 +205,8 @@ class Daemon:
         await self._take_in_all()
 
     async def _take_in_all(self) -> None:
-        while await self.intake.step():
+        # Two batches at a time, so that one is parsed while the other's source is read.
+        while await self.intake.step() + await self.intake.step():
             await self.replica.crew.rest()
 
     async def stop(self) -> None:
