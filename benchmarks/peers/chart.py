@@ -9,6 +9,8 @@ from matplotlib import pyplot
 figures = [
     each for each in json.load(sys.stdin) if each["unit"] in ("checks/s", "wakes/s") and each["baseline"]
 ]
+# A peer without its indexes would be a bar too short to see.
+figures = [each for each in figures if "index" not in each["name"]]
 pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "wakegate"})
 _, axes = pyplot.subplots(figsize=(8, 1 + 0.5 * len(figures)), layout="constrained")
 peers = " or ".join(sorted({each["baseline_name"] for each in figures}))

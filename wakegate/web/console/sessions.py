@@ -32,7 +32,7 @@ def new_session(settings: Settings) -> str:
 
 
 def form_key(settings: Settings, cookie: str) -> str | None:
-    """What this session's forms must carry, which no other site can know. None for no valid session."""
+    """What the forms of a signed-in browser must carry, which no other site can know. Else None."""
     return _read(settings, "session", cookie, SESSION_SECONDS)
 
 
