@@ -54,6 +54,15 @@ def test_a_failing_poll_asks_once_for_the_check_that_shows_the_error(bench):
     assert bench.tracker.poll("Tickets")
 
 
+def test_a_poll_that_found_changes_stands_in_for_no_scan_once_a_later_one_fails(bench, monkeypatch):
+    monkeypatch.setattr("wakegate.watch.polling._FRESH_SECONDS", 600)
+    routine = bench.watch(trigger=ON_CHANGE)
+    bench.sql("DELETE FROM tickets WHERE id = 1")
+    assert bench.tracker.poll("Tickets") and routine.id in bench.tracker.just_found("Tickets")
+    bench.sql("ALTER TABLE tickets RENAME TO away")
+    assert bench.tracker.poll("Tickets") and not bench.tracker.just_found("Tickets")
+
+
 def test_existing_rows_nudge_a_routine_with_on_change(bench):
     routine = bench.watch(trigger=ON_CHANGE, includeExisting=True)
     assert nudged(bench, routine) == {routine.id: 1}

@@ -34,6 +34,9 @@ class Poller:
             return due
 
         scan = self._scanning.run(load)
+        # Before a failure asks for its check, which must then scan for itself to meet the error.
+        if scan.changed or scan.failed:
+            self._found[entity_name.casefold()] = scan.changed - scan.failed.keys(), time.monotonic()
         failed = {each: error for each, error in scan.failed.items() if not isinstance(error, Busy)}
         # Without a check, a routine that can no longer be polled would look quiet until its next tick.
         if untold := [each for each in failed if each not in self._failing]:
@@ -44,8 +47,6 @@ class Poller:
             rest = _REST_SECONDS if isinstance(error, QueryError) else 0
             self._failing[routine_id] = time.monotonic() + rest
         self.note(asked, scan)
-        if scan.changed:
-            self._found[entity_name.casefold()] = scan.changed - scan.failed.keys(), time.monotonic()
         return bool(scan.changed or untold)
 
     def just_found(self, entity_name: str) -> Collection[str]:
