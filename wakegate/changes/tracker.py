@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from functools import cache, partial
 from typing import Any
@@ -14,9 +15,10 @@ from wakegate.changes.entity import Entity, from_json
 from wakegate.changes.keys import Split
 from wakegate.changes.scan import ChangePoller, Scanner, ScanResult, advanced
 from wakegate.changes.source import LAST_LANE, NOTHING, Failure, SourceError, Sources, persistently
-from wakegate.changes.subscriptions import plan, subscribe, take_baselines, try_watches
+from wakegate.changes.subscriptions import plan, spec_of, subscribe, take_baselines, try_watches
 from wakegate.expression.program import required_columns
 from wakegate.model.check import RequiredColumn
+from wakegate.model.config import WatchedEntity
 from wakegate.model.errors import Finding, Invalid
 from wakegate.model.routine import Owner, Routine
 from wakegate.store import retention, subscriptions, watches
@@ -202,6 +204,22 @@ class Tracker:
         for failure in scan.failed.values():
             raise failure
         return {each.key: each.sample for each in found if each.sample}
+
+    def rows_under(
+        self, routine: Routine, watched: WatchedEntity, conditions: Sequence[str], row_keys: Sequence[str]
+    ) -> list[dict[str, dict[str, Any]]]:
+        """For each condition in place of the watch's filter, those of the rows that meet it, by key.
+
+        They are read at one moment, with the routine's rights. Raises Invalid or SourceError.
+        """
+        spec = spec_of(self._sources.settings, routine, watched)
+        drafts = [Watch(0, spec.entity, spec.role, replace(spec, filter=each).text) for each in conditions]
+        with self._sources.scan(spec.entity, spec.role) as scan:
+            found = [list(scan.current_rows(each, row_keys)) for each in drafts]
+        for failure in scan.failed.values():
+            raise failure
+        shown = partial(self.shown, spec.entity, spec.role)
+        return [{each.key: shown(each.sample) for each in rows if each.sample} for rows in found]
 
     def first_rows(self, entity_name: str, condition: str, most: int) -> tuple[Entity, list[dict[str, Any]]]:
         """Some rows that meet a filter, read without a role. Raises Invalid or SourceError."""
