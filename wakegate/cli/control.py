@@ -10,7 +10,7 @@ from wakegate.cli.options import AnyRoutine, Config, Json, Key, Owner, Routine, 
 lazy from wakegate.cli import session, terminal
 lazy from wakegate.cli.views import outcomes
 lazy from wakegate.model.errors import Invalid
-lazy from wakegate.operations import control, editing, learning, lookup
+lazy from wakegate.operations import control, editing, learning, revisions
 
 Everything = Annotated[bool, typer.Option("--all", help="Every routine.")]
 
@@ -119,7 +119,26 @@ def delete(
 ) -> None:
     """Delete a routine, with its saved state, runs and checks."""
     with session.opened(config) as app:
-        row = lookup.find(app, routine)
+        row = revisions.losses(app, routine)
+        if row.live_runs:
+            under_way = "a run is" if row.live_runs == 1 else f"{row.live_runs:,} runs are"
+            terminal.print_error(
+                f"{under_way} under way; the target may still act, but no reply is kept", "warning"
+            )
         if not yes:
             typer.confirm(f"Delete {row.name!r}, with its saved state and its history?", abort=True, err=True)
         (terminal.json if as_json else outcomes.deleted)(editing.delete(app, row.id, actor=session.actor()))
+
+
+def restore(
+    routine: Routine,
+    revision: Annotated[
+        int | None, typer.Option(metavar="N", help="As this one left it. `wakegate revisions` lists them.")
+    ] = None,
+    as_json: Json = False,
+    config: Config = None,
+) -> None:
+    """Undo a routine's latest edit or its deletion, or go back to a revision."""
+    with session.opened(config) as app:
+        saved = revisions.restore(app, routine, revision, actor=session.actor())
+    (terminal.json if as_json else outcomes.restored)(saved)

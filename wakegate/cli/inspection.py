@@ -21,7 +21,7 @@ from wakegate.cli.options import (
 )
 lazy from wakegate.cli import session, terminal
 lazy from wakegate.cli.session import opened
-lazy from wakegate.cli.views import gates, outcomes, routines
+lazy from wakegate.cli.views import gates, outcomes, routines, stories
 lazy from wakegate.cli.views.gates import explanation
 lazy from wakegate.operations import detail, entities, evaluation, history
 lazy from wakegate.operations.backtest import Backtest, backtest
@@ -30,10 +30,12 @@ lazy from wakegate.operations.detail import Quality, gate_quality, worst_gates
 lazy from wakegate.operations.evaluation import Evaluation, Rates
 lazy from wakegate.operations.explain import explain, explain_draft
 lazy from wakegate.operations.files.apply import amended_gate, draft_of
-lazy from wakegate.operations.history import list_checks, list_revisions
+lazy from wakegate.operations.history import list_checks
 lazy from wakegate.operations.listing import list_routines
 lazy from wakegate.operations.lookup import find
 lazy from wakegate.operations.results import Page
+lazy from wakegate.operations.revisions import list_revisions
+lazy from wakegate.operations.row_story import row_story
 
 Draft = Annotated[
     Path | None,
@@ -71,13 +73,24 @@ def show(routine: Routine, key: Key = None, as_json: Json = False, config: Confi
 
 def explain_(
     routine: Routine,
+    row: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Say why this row did or did not wake it.")
+    ] = None,
+    watch: Annotated[str | None, typer.Option(metavar="ALIAS", help="With --row: only this watch.")] = None,
     key: Key = None,
     models: Models = False,
     file: Draft = None,
     as_json: Json = False,
     config: Config = None,
 ) -> None:
-    """Say whether a routine would wake now, and why. It changes nothing."""
+    """Say whether a routine would wake now, or what became of a row. It changes nothing."""
+    if (row is None and watch) or (row is not None and (key or models or file)):
+        raise typer.BadParameter("--watch goes with --row, and --key, --models and --file without it")
+    if row is not None:
+        with session.opened(config) as app, terminal.progress("Looking"):
+            story = row_story(app, routine, row, alias=watch)
+        (terminal.json if as_json else stories.story)(story)
+        return
     with session.opened(config) as app, terminal.progress("Checking"):
         if file:
             with draft_of(app, file, routine) as (definition, reference):

@@ -52,6 +52,7 @@ _SECTIONS: dict[str, dict[str, Any]] = {
         "export": files.export_,
         "validate": files.validate,
         "delete": control.delete,
+        "restore": control.restore,
         "schema": files.schema,
     },
     "Look": {

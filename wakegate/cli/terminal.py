@@ -175,12 +175,18 @@ def dollars(amount: float | None) -> str:
 
 
 def tier(name: str | None) -> str:
-    return "" if name in (None, "None") else f"tier {str(name)[-1]}"
+    return (
+        "" if name in (None, "None") else "the learned gate" if name == "Learned" else f"tier {str(name)[-1]}"
+    )
 
 
 def value(given: Any, most: int = 200) -> str:
     text = dumps(given, ensure_ascii=False, default=str)
     return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def pairs(values: Iterable[tuple[str, Any]]) -> str:
+    return ", ".join(f"{name} = {value(each)}" for name, each in values)
 
 
 def notes(given: Iterable[Note]) -> None:

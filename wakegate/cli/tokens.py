@@ -1,4 +1,4 @@
-"""The commands for agents' tokens."""
+"""The commands for agents' and operators' tokens."""
 
 from typing import Annotated
 
@@ -9,20 +9,29 @@ lazy from wakegate.cli import session, terminal
 lazy from wakegate.operations import tokens
 
 commands = typer.Typer(
-    help="Create, list and revoke agents' tokens for the API and MCP.", no_args_is_help=True
+    help="Create, list and revoke the tokens of agents and operators.", no_args_is_help=True
 )
 
 
 @commands.command()
 def create(
-    agent: Annotated[str, typer.Argument(metavar="AGENT", help="An agent of the settings.")],
+    agent: Annotated[str | None, typer.Argument(metavar="AGENT", help="An agent of the settings.")] = None,
     owner: Annotated[str | None, typer.Option(metavar="NAME", help="The user for whom it acts.")] = None,
+    operator: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="In place of AGENT: a person, whose edits bear this name."),
+    ] = None,
     description: Annotated[str | None, typer.Option(metavar="TEXT", help="What it is for.")] = None,
     config: Config = None,
 ) -> None:
-    """Print a new token that reaches one agent's routines for one owner."""
+    """Print a new token that reaches one agent's routines for one owner, or an operator's."""
+    if (agent is None) == (operator is None) or (owner and not agent):
+        raise typer.BadParameter("give either AGENT, with its --owner, or --operator")
     with session.opened(config, create=True, logs=False) as app:
-        secret, token = tokens.mint(app.settings, app.store, agent, owner, description)
+        if agent is None:
+            secret, token = tokens.mint_operator(app.store, operator or "", description)
+        else:
+            secret, token = tokens.mint(app.settings, app.store, agent, owner, description)
     terminal.say(secret)
     terminal.aside(f"It cannot be shown again. To end it: wakegate token revoke {token.id}")
     if cause := token.fault or (not app.settings.api_token and "the settings have no api_token"):
@@ -38,10 +47,18 @@ def list_(as_json: Json = False, config: Config = None) -> None:
         terminal.json(found)
         return
     rows = (
-        (t.id, t.agent, t.owner or "", f"{t.created_at:%Y-%m-%d}", t.fault or "works", t.description or "")
+        (
+            t.id,
+            t.agent or "",
+            t.owner or "",
+            t.operator or "",
+            f"{t.created_at:%Y-%m-%d}",
+            t.fault or "works",
+            t.description or "",
+        )
         for t in found.items
     )
-    terminal.table(("id", "agent", "owner", "created", "state", "description"), rows)
+    terminal.table(("id", "agent", "owner", "operator", "created", "state", "description"), rows)
 
 
 @commands.command()

@@ -26,8 +26,9 @@ from wakegate.operations.history import CheckLine
 from wakegate.operations.lookup import routine_in
 from wakegate.operations.results import Named, Result
 from wakegate.operations.validation import Progress, unwatched
-from wakegate.store import history
+from wakegate.store import history, revisions
 from wakegate.store.history import Record
+from wakegate.store.revisions import Revision
 from wakegate.store.signals import MAX_SIGNALS
 
 
@@ -40,7 +41,7 @@ class Past:
     """The one in force then, if its revision is retained."""
 
     @classmethod
-    def of(cls, record: Record, draft: Routine, revisions: Sequence[Record]) -> Self:
+    def of(cls, record: Record, draft: Routine, edits: Sequence[Revision]) -> Self:
         line, seen = CheckLine.model_validate(record), parsed(record["context"])
         now = line.checked_at
         deltas = {alias: Delta.from_json(delta) for alias, delta in seen["deltas"].items()}
@@ -61,7 +62,7 @@ class Past:
             last_run_at=now - timedelta(minutes=seen["minutesSinceLastRun"]),
             last_checked_at=now - timedelta(minutes=seen["minutesSinceLastCheck"]),
         )
-        return cls(line, context, _gate_at(now, revisions))
+        return cls(line, context, _gate_at(now, edits))
 
     @property
     def is_overruled(self) -> bool:
@@ -106,9 +107,9 @@ def _signal(seen: dict[str, Any], is_new: bool) -> Signal:
     return Signal(seen["id"], seen["payload"], created_at, seen["dedupeKey"], seen["urgent"], is_new)
 
 
-def _gate_at(moment: datetime, revisions: Sequence[Record]) -> WakeGate | None:
-    """`revisions` are newest first."""
-    definition = next((each["new_definition"] for each in revisions if each["changed_at"] <= moment), None)
+def _gate_at(moment: datetime, edits: Sequence[Revision]) -> WakeGate | None:
+    """`edits` are newest first."""
+    definition = next((each.new_definition for each in edits if each.changed_at <= moment), None)
     try:
         return WakeGate.model_validate(parsed(definition)["wake_configuration"]["wakeGate"])
     except TypeError, KeyError, ValidationError:
@@ -236,10 +237,7 @@ def backtest(
     with app.store.read() as tx:
         row, since = routine_in(tx, reference), tx.now - span(days)
         records = history.checks(tx, row.id, None, MAX_CHECKS, context=True)
-        revisions, per_wake = (
-            history.revisions(tx, row.id, None, MAX_CHECKS),
-            history.mean_cost(tx, row.id, since),
-        )
+        edits, per_wake = revisions.of(tx, row.id, None, MAX_CHECKS), history.mean_cost(tx, row.id, since)
     stored = parse(row)
     draft = _with_gate(stored, gate)
     app.gate.validate(draft)
@@ -247,7 +245,7 @@ def backtest(
         raise refusal
     # An error or a deferral uses up nothing, so a later check has the same changes; so does a failed run.
     decided = [
-        Past.of(each, draft, revisions)
+        Past.of(each, draft, edits)
         for each in reversed(records)
         if each["checked_at"] > since and each["context"] and _used_its_changes(each)
     ]

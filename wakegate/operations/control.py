@@ -7,8 +7,7 @@ from wakegate.engine.finish import end_now
 from wakegate.engine.keys import wake_by_hand
 from wakegate.model.config import storable_json
 from wakegate.model.errors import Conflict, Invalid, NotFound, Unavailable
-from wakegate.model.key import Key
-from wakegate.model.routine import target_key
+from wakegate.model.routine import RoutineRow, target_key
 from wakegate.model.run import Cancel
 from wakegate.operations.lookup import (
     key_in,
@@ -26,6 +25,7 @@ from wakegate.operations.results import Named, Note, Result
 from wakegate.store import check_requests, keys, routines, runs, subscriptions
 from wakegate.store.database import Tx, acting_as, announce
 from wakegate.store.dialect import storable
+from wakegate.store.history import Record
 from wakegate.store.routines import Scope, Selection
 
 MAX_SIGNAL_BYTES = 64 * 1024
@@ -61,6 +61,14 @@ def wake(app: App, reference: str, *, key: str | None = None, scope: Scope | Non
         return Asked(routine=Named(id=row.id, name=row.name), notes=present(running(row), no_daemon(tx)))
 
 
+def is_wake_waiting(app: App, reference: str, *, key: str | None = None) -> bool:
+    """Whether a wake by hand has yet to become a run."""
+    with app.store.read() as tx:
+        row = routine_in(tx, reference)
+        own = row.id if key is None else key_in(row, key).id
+        return any(each.cause == "manual" for each in check_requests.of(tx, [own]).get(own, ()))
+
+
 def signal(
     app: App,
     reference: str,
@@ -90,26 +98,12 @@ def retry(app: App, run_id: str, *, scope: Scope | None = None) -> RunAsked:
 
     def attempt(tx: Tx) -> RunAsked | None:
         found = run_in(tx, run_id, scope)
-        key = found["key_id"] and Key(found["key_id"], found["key"])
-        if key and not keys.load(tx, [key.id]):
-            raise Conflict(
-                f"the key of run {found['id']} has been forgotten; use `wakegate wake --key` instead"
-            )
-        wanted = routine_in(tx, found["routine_id"])._replace(key=key)
+        wanted = _row_to_retry(tx, found)
         if not (row := keys.rows_of(tx, [wanted], lock=True).get(wanted.state_id)):
             return None
         if not (run := runs.find(tx, [found["id"]], lock=True).get(found["id"])):
             return None
-        if run.status not in ("Failed", "Cancelled"):
-            raise Conflict(f"run {run.id} is {run.status}: only a Failed or Cancelled run can be retried")
-        if row.live_run_id:
-            raise Conflict(f"a later run, {row.live_run_id}, has taken its changes and has not ended")
-        if successor := run_in(tx, run.id, scope)["superseded_by"]:
-            raise Conflict(
-                f"run {run.id} is superseded by {successor}: a later run has taken its changes; "
-                "use `wakegate wake` instead"
-            )
-        require_in_service(row)
+        _require_retriable(run_in(tx, run.id, scope), row)
         # Or its end would take what the daemon has scheduled since for an operator's edit.
         snapshot = run.snapshot.model_copy(update={"next_run_at": row.next_run_at})
         target = target_key(row.target_type, row.target_id)
@@ -120,6 +114,39 @@ def retry(app: App, run_id: str, *, scope: Scope | None = None) -> RunAsked:
         return RunAsked(routine=routine, notes=present(no_daemon(tx)), run_id=run.id, status="Pending")
 
     return app.store.patiently(attempt)
+
+
+def why_no_retry(app: App, run_id: str) -> str | None:
+    """Why `retry` would refuse now."""
+    with app.store.read() as tx:
+        found = run_in(tx, run_id)
+        try:
+            _require_retriable(found, _row_to_retry(tx, found))
+        except Conflict as error:
+            return error.cause
+    return None
+
+
+def _row_to_retry(tx: Tx, run: Record) -> RoutineRow:
+    """That of its routine, or of its key."""
+    if not run["key_id"]:
+        return routine_in(tx, run["routine_id"])
+    if not (row := keys.load(tx, [run["key_id"]]).get(run["key_id"])):
+        raise Conflict(
+            f"the key of run {run['id']} has been forgotten", mend="use `wakegate wake --key` instead"
+        )
+    return row
+
+
+def _require_retriable(run: Record, row: RoutineRow) -> None:
+    if run["status"] not in ("Failed", "Cancelled"):
+        raise Conflict(f"run {run['id']} is {run['status']}: only a Failed or Cancelled run can be retried")
+    if row.live_run_id:
+        raise Conflict(f"a later run, {row.live_run_id}, has taken its changes and has not ended")
+    if successor := run["superseded_by"]:
+        cause = f"run {run['id']} is superseded by {successor}: a later run has taken its changes"
+        raise Conflict(cause, mend="use `wakegate wake` instead")
+    require_in_service(row)
 
 
 def cancel(app: App, run_id: str, *, actor: str, scope: Scope | None = None) -> RunAsked:

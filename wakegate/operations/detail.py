@@ -15,16 +15,15 @@ from wakegate.model.zones import zone_named
 from wakegate.operations.definition import Definition, state_of, version_of
 from wakegate.operations.history import (
     CheckLine,
-    RevisionLine,
     RunLine,
     list_checks,
-    list_revisions,
     list_runs,
 )
 from wakegate.operations.learning import Learning, learning_of
 from wakegate.operations.listing import RoutineLine, key_line, line_in
 from wakegate.operations.lookup import key_row_in, no_daemon, out_of_service, present, routine_in, running
 from wakegate.operations.results import Note, Result, check_limit
+from wakegate.operations.revisions import RevisionLine, list_revisions
 from wakegate.store import examples, history, keys
 from wakegate.store.routines import Scope
 
@@ -92,6 +91,7 @@ class RoutineDetail(RoutineLine):
     version: str = Field(description="Pass it back with an edit, so that a newer one is not overwritten.")
     definition: Definition
     schedule: str = Field(description="In words.")
+    watches: list[str] = Field(description="The entities that it watches.")
     next_checks: list[datetime]
     created_at: datetime
     last_woken_at: datetime | None
@@ -128,6 +128,7 @@ def show(
         definition=Definition.of(row),
         schedule=schedule_in_words(row.schedule_mode, row.cron_expression, row.timezone),
         next_checks=next_checks(own, line.next_check_at, tx.now),
+        watches=_entities_of(row),
         created_at=row.created_at,
         last_woken_at=own.last_woken_at,
         resume_state=saved.get("resumeState"),
@@ -140,6 +141,13 @@ def show(
         runs=list_runs(app, row.id, key=key, limit=recent).items,
         revisions=list_revisions(app, row.id, limit=recent).items,
     )
+
+
+def _entities_of(row: RoutineRow) -> list[str]:
+    try:
+        return [each.entity_name for each in read_configuration(row.wake_configuration).watched_entities]
+    except Invalid:
+        return []
 
 
 def schedule_in_words(mode: str, cron: str | None, zone: str) -> str:

@@ -1,4 +1,4 @@
-"""A routine's checks, runs and revisions, newest first."""
+"""A routine's checks and runs, newest first."""
 
 import uuid
 from collections.abc import Iterator
@@ -18,10 +18,9 @@ from wakegate.model.routine import RoutineRow, parse
 from wakegate.model.run import RunSnapshot
 from wakegate.operations.definition import canonical, parsed
 from wakegate.operations.lookup import key_in, routine_in, run_in
-from wakegate.operations.results import Page, Result, check_limit
+from wakegate.operations.results import BAD_CURSOR, Page, Result, check_limit, serial
 from wakegate.store import changes, history, subscriptions
 from wakegate.store.dialect import storable
-from wakegate.store.history import Record
 from wakegate.store.routines import Scope
 lazy from wakegate.changes.keys import net_changes
 
@@ -34,6 +33,10 @@ _EPOCH, _TICK = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)
 KeyValue = Annotated[
     Any, BeforeValidator(lambda text: text and from_json(text)), Field(description="With forEach.")
 ]
+
+
+def _listed(given: Any) -> Any:
+    return given if isinstance(given, list) else parsed(given) or []
 
 
 class StepLine(Result):
@@ -60,7 +63,13 @@ class CheckLine(Result):
     run_id: str | None
     useful: bool | None
     shadow_outcome: str | None
-    steps: Annotated[list[StepLine], BeforeValidator(lambda v: v if isinstance(v, list) else parsed(v) or [])]
+    steps: Annotated[list[StepLine], BeforeValidator(_listed)]
+
+
+class RunError(Result):
+    at: datetime
+    error: str
+    was_attempt: bool = Field(description="False if it was cancelled, or failed, between attempts.")
 
 
 class RunLine(Result):
@@ -69,7 +78,7 @@ class RunLine(Result):
     routine_name: str
     key: KeyValue
     status: RunStatus
-    attempt: int
+    attempt: int = Field(description="Counted afresh from a retry by hand.")
     trigger: str = Field(validation_alias="cause")
     target_type: str
     created_at: datetime
@@ -85,6 +94,20 @@ class RunLine(Result):
     input_tokens: int
     output_tokens: int
     cost_usd: float | None = Field(description="Null where it took tokens whose price is not known.")
+    errors: Annotated[list[RunError], BeforeValidator(_listed)] = Field(
+        description="Oldest first. A retry keeps them."
+    )
+
+    @property
+    def earlier_errors(self) -> list[RunError]:
+        """Without the one that it has now."""
+        return self.errors[:-1] if self.status in ("Failed", "Cancelled") else self.errors
+
+    @property
+    def attempts(self) -> int:
+        """Those before a retry by hand included."""
+        ended_badly = sum(each.was_attempt for each in self.errors)
+        return max(self.attempt, ended_badly + (self.status in ("Running", "Success")))
 
 
 class RunDetail(RunLine):
@@ -109,14 +132,6 @@ class Difference(Result):
     new: Any
 
 
-class RevisionLine(Result):
-    id: int
-    changed_at: datetime
-    changed_by: str
-    action: Literal["created", "edited", "deleted"]
-    changes: list[Difference]
-
-
 def list_checks(
     app: App,
     reference: str,
@@ -130,17 +145,8 @@ def list_checks(
     check_limit(limit)
     with app.store.read() as tx:
         row = routine_in(tx, reference, scope)
-        found = history.checks(tx, row.id, _serial(cursor), limit + 1, key_id=_key_id(row, key))
+        found = history.checks(tx, row.id, serial(cursor), limit + 1, key_id=_key_id(row, key))
     return Page[CheckLine].cut(list(map(CheckLine.model_validate, found)), limit, lambda each: str(each.id))
-
-
-def list_revisions(
-    app: App, reference: str, *, cursor: str | None = None, limit: int = 50, scope: Scope | None = None
-) -> Page[RevisionLine]:
-    check_limit(limit)
-    with app.store.read() as tx:
-        found = history.revisions(tx, routine_in(tx, reference, scope).id, _serial(cursor), limit + 1)
-    return Page[RevisionLine].cut(list(map(_revision, found)), limit, lambda each: str(each.id))
 
 
 def list_runs(
@@ -256,7 +262,7 @@ def _changed(
     """A page, and the cursor of the next."""
     check_limit(limit)
     place, _, after = (cursor or "0_").partition("_")
-    first, found, chars, last = _serial(place) or 0, list[_Changed](), 0, None
+    first, found, chars, last = serial(place) or 0, list[_Changed](), 0, None
     with app.store.read() as tx:
         run = run_in(tx, run_id, scope)
         snapshot, deltas = RunSnapshot.model_validate_json(run["basis"]), parsed(run["envelope"])["deltas"]
@@ -293,21 +299,6 @@ def differences(old: Any, new: Any, path: str = "") -> Iterator[Difference]:
         yield Difference(path=path, old=old, new=new)
 
 
-def _revision(record: Record) -> RevisionLine:
-    old, new = parsed(record["old_definition"]), parsed(record["new_definition"])
-    action = "created" if old is None else "deleted" if new is None else "edited"
-    return RevisionLine.model_validate(record | {"action": action, "changes": list(differences(old, new))})
-
-
-_BAD_CURSOR = "cursor: pass the `next` of the page before"
-
-
-def _serial(cursor: str | None) -> int | None:
-    if cursor and not (cursor.isascii() and cursor.isdecimal() and len(cursor) < 19):
-        raise Invalid(_BAD_CURSOR)
-    return int(cursor) if cursor else None
-
-
 def _place(cursor: str | None) -> tuple[datetime, str] | None:
     if not cursor:
         return None
@@ -315,4 +306,4 @@ def _place(cursor: str | None) -> tuple[datetime, str] | None:
     try:
         return _EPOCH + int(ticks) * _TICK, str(uuid.UUID(run_id))
     except ValueError, OverflowError:
-        raise Invalid(_BAD_CURSOR) from None
+        raise Invalid(BAD_CURSOR) from None

@@ -1,15 +1,16 @@
 """What a gate that learns has saved and missed, and an operator's corrections."""
 
 from contextlib import suppress
+from datetime import datetime
 
 from pydantic import Field
 
 from wakegate.engine.app import App
-from wakegate.model.errors import Invalid, NotFound
+from wakegate.model.errors import Conflict, Invalid, NotFound
 from wakegate.model.routine import RoutineRow, parse
-from wakegate.operations.lookup import key_in, no_daemon, out_of_service, present, routine_in
+from wakegate.operations.lookup import find, key_in, no_daemon, out_of_service, present, routine_in
 from wakegate.operations.results import Named, Note, Result
-from wakegate.store import examples
+from wakegate.store import examples, history
 from wakegate.store.database import announce
 lazy from wakegate.engine.keys import wake_by_hand
 lazy from wakegate.gate.learned import figures
@@ -46,17 +47,54 @@ def learning_of(app: App, row: RoutineRow) -> Learning | None:
     return None
 
 
+class Judged(Result):
+    """The rows of one check, as the classifier read them."""
+
+    id: int
+    created_at: datetime
+    text: str
+    key: str | None = Field(description="As JSON. Null once it is forgotten.")
+    run_id: str | None
+    matters: bool | None = Field(description="By the strongest teacher that has spoken.")
+    operator_said: bool | None
+    is_latest: bool = Field(description="Of its key. Only then can it be labelled.")
+
+
+def judged_rows(app: App, reference: str, limit: int = 10) -> dict[str, list[Judged]]:
+    """The latest that audits showed as `missed`, that were `skipped`, and that were `passed` on."""
+    if not learning_of(app, row := find(app, reference)):
+        return {}
+    routine = parse(row)
+    question = app.gate.learner.question(routine)
+    with app.store.read() as tx:
+        return {
+            kind: list(map(Judged.model_validate, history.judged(tx, routine.id, question, kind, limit)))
+            for kind in ("missed", "skipped", "passed")
+        }
+
+
 class Corrected(Result):
     routine: Named
     notes: list[Note]
     woken: bool = Field(description="It had been skipped, so the key is woken now.")
 
 
-def label(app: App, reference: str, key: str, *, useful: bool) -> Corrected:
-    """Say whether the key's latest rows were worth a wake. That outweighs models and agents."""
+def label(app: App, reference: str, key: str, *, useful: bool, judged: int | None = None) -> Corrected:
+    """Say whether the key's latest rows were worth a wake. That outweighs models and agents.
+
+    `judged` is the id of those that the operator was shown.
+    """
     with app.store.begin() as tx:
         row = routine_in(tx, reference)
         own = key_in(row, key)
+        if judged is not None and (latest := history.latest_judged(tx, own.id)):
+            if latest[0] != judged:
+                raise Conflict(
+                    f"the key {own.text[:200]} has had newer rows since, and only those can be labelled"
+                )
+            # A second click must not wake it twice.
+            if latest[1] == useful:
+                return Corrected(routine=Named(id=row.id, name=row.name), notes=[], woken=False)
         if (was_skipped := examples.correct(tx, own.id, useful)) is None:
             raise NotFound(f'no row of the key {own.text[:200]} has met a gate that learns in "{row.name}"')
         if woken := bool(useful and was_skipped):

@@ -1,18 +1,21 @@
-"""The list of routines."""
+"""The list of routines, and that of one routine's keys."""
 
+import json
 from datetime import datetime
-from typing import Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from wakegate.engine.app import App
 from wakegate.model.errors import Invalid
 from wakegate.model.routine import RoutineRow
-from wakegate.operations.lookup import owner_in
-from wakegate.operations.results import Page, Result, check_limit
+from wakegate.operations.lookup import owner_in, routine_in
+from wakegate.operations.results import Page, Result, check_limit, serial
 from wakegate.store import routines
 from wakegate.store.database import Tx
+from wakegate.store.dialect import storable
 from wakegate.store.routines import Scope, Selection
+lazy from wakegate.store import history
 
 State = Literal["active", "paused", "disabled", "held", "failing", "deferred", "ended"]
 
@@ -72,6 +75,39 @@ def list_routines(
     total = states.get(state, 0) if state else sum(states.values())
     page = Page[RoutineLine].cut(list(map(RoutineLine.model_validate, found)), limit, lambda line: line.name)
     return RoutineList(items=page.items, next=page.next, total=total, offset=offset, states=states)
+
+
+KeyState = Literal["failing", "running", "waiting"]
+
+
+class KeyLine(Result):
+    key: Annotated[Any, BeforeValidator(json.loads)]
+    state: KeyState | Literal["idle"]
+    last_checked_at: datetime | None
+    last_outcome: str | None
+    last_reason: str | None
+    last_error: str | None
+    last_run_at: datetime | None
+    next_run_at: datetime | None
+
+
+def list_keys(
+    app: App,
+    reference: str,
+    *,
+    state: str | None = None,
+    search: str = "",
+    cursor: str | None = None,
+    limit: int = 50,
+) -> Page[KeyLine]:
+    """Those that were checked last come first."""
+    check_limit(limit)
+    if state and state not in get_args(KeyState):
+        raise Invalid(f"state: it is one of {', '.join(get_args(KeyState))}")
+    offset = serial(cursor) or 0
+    with app.store.read() as tx:
+        found = history.keys(tx, routine_in(tx, reference).id, state, storable(search), offset, limit + 1)
+    return Page[KeyLine].cut(list(map(KeyLine.model_validate, found)), limit, lambda _: str(offset + limit))
 
 
 def line_in(tx: Tx, routine_id: str) -> RoutineLine:

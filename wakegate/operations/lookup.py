@@ -28,8 +28,12 @@ def routine_in(tx: Tx, reference: str, scope: Scope | None = None) -> RoutineRow
     raise NotFound(f'no routine has the name or id "{shown}"{hint}')
 
 
+def key_space(row: RoutineRow) -> KeySpace:
+    return KeySpace(row.id, parse(row).config)
+
+
 def key_in(row: RoutineRow, text: str) -> Key:
-    return KeySpace(row.id, parse(row).config).typed(text)
+    return key_space(row).typed(text)
 
 
 def key_row_in(tx: Tx, row: RoutineRow, text: str) -> RoutineRow:
@@ -74,7 +78,7 @@ def held(cause: str) -> Note:
 
 def require_in_service(row: RoutineRow) -> None:
     if note := out_of_service(row):
-        raise Conflict(f'"{row.name}": {note.detail}; {note.mend}')
+        raise Conflict(note.detail, subject=f'"{row.name}"', mend=note.mend)
 
 
 def running(row: RoutineRow) -> Note | None:

@@ -8,6 +8,7 @@ from typing import NamedTuple, get_args
 
 from wakegate.engine.app import App
 from wakegate.model.check import Tier
+from wakegate.operations.entity_health import EntityHealth, entity_health
 from wakegate.store import replicas, status, tallies
 
 LISTED = 6
@@ -60,6 +61,7 @@ class Overview:
     replicas: int
     faults: dict[str, str]
     """The cause for each task that keeps failing in some daemon."""
+    failing_entities: list[EntityHealth]
     troubles: list[status.Trouble]
     latest_wakes: list[status.RecentWake]
 
@@ -73,6 +75,7 @@ class Overview:
 
 
 def overview(app: App, window: Window) -> Overview:
+    failing = [each for each in entity_health(app) if each.state == "failing"]
     with app.store.read() as tx:
         periods = [Period(start) for start in window.starts(tx.now)]
         since = periods[0].start
@@ -102,6 +105,7 @@ def overview(app: App, window: Window) -> Overview:
             backlog=status.backlog(tx),
             replicas=replicas.count_alive(tx),
             faults=replicas.faults(tx),
+            failing_entities=failing[:LISTED],
             troubles=status.troubles(tx, LISTED),
             latest_wakes=status.latest_wakes(tx, LISTED),
         )

@@ -12,6 +12,7 @@ from wakegate.model.errors import Invalid
 from wakegate.store.database import STORE_DOWN, cause_of
 
 MAX_PAGE = 100_000
+BAD_CURSOR = "cursor: pass the `next` of the page before"
 
 
 class Result(BaseModel):
@@ -50,6 +51,7 @@ class Note(Result):
         "running",
         "ended",
         "notDue",
+        "deferred",
         "failing",
         "noDaemon",
         "models",
@@ -63,6 +65,13 @@ class Note(Result):
 def check_limit(limit: int) -> None:
     if not 1 <= limit <= MAX_PAGE:
         raise Invalid(f"limit: a page holds 1 to {MAX_PAGE:,} items")
+
+
+def serial(cursor: str | None) -> int | None:
+    """A cursor that is a number."""
+    if cursor and not (cursor.isascii() and cursor.isdecimal() and len(cursor) < 19):
+        raise Invalid(BAD_CURSOR)
+    return int(cursor) if cursor else None
 
 
 def in_words(error: Exception) -> str | None:

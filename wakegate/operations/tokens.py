@@ -1,10 +1,10 @@
-"""Tokens that are bound to one agent and to one owner, or to none."""
+"""Tokens: an agent's, which is bound to one owner or to none, and an operator's, which bears a name."""
 
 import hashlib
 import secrets
 from datetime import datetime
 
-from wakegate.model.errors import NotFound, UnknownName
+from wakegate.model.errors import Invalid, NotFound, UnknownName
 from wakegate.operations.lookup import owner_in
 from wakegate.operations.results import Page, Result
 from wakegate.settings.root import Settings, named
@@ -12,18 +12,20 @@ from wakegate.store import tokens
 from wakegate.store.database import Store
 from wakegate.store.dialect import storable
 from wakegate.store.routines import Scope
-from wakegate.store.tokens import Token
+from wakegate.store.tokens import Operator, Token
 
 PREFIX = "wg_"
+OPERATOR_PREFIX = "wgo_"
 
 
 class TokenLine(Result):
     id: str
-    agent: str
-    owner: str | None
+    agent: str | None = None
+    owner: str | None = None
+    operator: str | None = None
     description: str | None
     created_at: datetime
-    fault: str | None
+    fault: str | None = None
     """Why it does not work at present."""
 
 
@@ -38,9 +40,23 @@ def mint(
     return secret, _line(settings, token)
 
 
+def mint_operator(store: Store, name: str, description: str | None = None) -> tuple[str, TokenLine]:
+    """It can do all that `api_token` can, and its edits bear the name."""
+    if not (0 < len(name := name.strip()) <= 100 and name.isprintable()):
+        raise Invalid("an operator's name is 1 to 100 printable characters")
+    secret = OPERATOR_PREFIX + secrets.token_urlsafe(32)
+    with store.begin() as tx:
+        added = tokens.add_operator(tx, _digest(secret.encode()), name, description and storable(description))
+    return secret, _operator_line(added)
+
+
 def every(settings: Settings, store: Store) -> Page[TokenLine]:
     with store.read() as tx:
-        return Page[TokenLine](items=[_line(settings, each) for each in tokens.every(tx)], next=None)
+        lines = [
+            *(_line(settings, each) for each in tokens.every(tx)),
+            *map(_operator_line, tokens.operators(tx)),
+        ]
+    return Page[TokenLine](items=lines, next=None)
 
 
 def revoke(store: Store, token_id: str) -> None:
@@ -57,6 +73,13 @@ def recognise(settings: Settings, store: Store, secret: bytes) -> Scope | None:
     with store.read() as tx:
         token = tokens.find(tx, _digest(secret))
     return Scope(token.agent, token.user_id) if token and not _fault(settings, token) else None
+
+
+def recognise_operator(store: Store, secret: bytes) -> Operator | None:
+    if not secret.startswith(OPERATOR_PREFIX.encode()):
+        return None
+    with store.read() as tx:
+        return tokens.find_operator(tx, _digest(secret))
 
 
 def _fault(settings: Settings, token: Token) -> str | None:
@@ -82,6 +105,10 @@ def _line(settings: Settings, token: Token) -> TokenLine:
     return TokenLine.model_validate(
         token._asdict() | {"owner": token.owner_name, "fault": _fault(settings, token)}
     )
+
+
+def _operator_line(token: Operator) -> TokenLine:
+    return TokenLine.model_validate(token._asdict() | {"operator": token.name})
 
 
 def _digest(secret: bytes) -> str:

@@ -1,4 +1,4 @@
-"""Reading a routine's past: its checks, runs and revisions, newest first."""
+"""Reading a routine's past: its checks, runs and keys."""
 
 import re
 from datetime import datetime
@@ -7,11 +7,19 @@ from typing import Any
 import sqlalchemy as sa
 
 from wakegate.store.database import Tx
-from wakegate.store.dialect import TIME
+from wakegate.store.dialect import JSON_TEXT, TIME
+from wakegate.store.examples import gate_example
 from wakegate.store.model_calls import model_call
 from wakegate.store.routines import Scope, within
 from wakegate.store.runs import LIVE
-from wakegate.store.tables import routine_check, routine_revision, user_routine, user_routine_run
+from wakegate.store.tables import (
+    BOOLEAN,
+    check_request,
+    routine_check,
+    routine_key,
+    user_routine,
+    user_routine_run,
+)
 
 r, run, check = user_routine.c, user_routine_run.c, routine_check.c
 
@@ -36,6 +44,7 @@ _IS_UNPRICED = (run.cost_usd == 0) & sa.exists().where(model_call.c.run_id == ru
 _RUN_LINES = sa.select(
     *(column for column in run if column.name not in ("envelope", "basis", "lease", "cost_usd")),
     sa.case((~_IS_UNPRICED, run.cost_usd)).label("cost_usd"),
+    sa.literal_column("user_routine_run.errors", JSON_TEXT).label("errors"),
     r.name.label("routine_name"),
     sa.case((run.status.in_(("Failed", "Cancelled")), _SUCCESSOR)).label("superseded_by"),
 ).join_from(user_routine_run, user_routine, r.id == run.routine_id)
@@ -53,23 +62,28 @@ def checks(
     *,
     context: bool = False,
     key_id: str | None = None,
+    with_changes: bool = False,
 ) -> list[Record]:
     """With `context`, also what each check saw."""
-    columns = [column for column in check if context or column.name != "context"]
-    earlier = [] if before is None else [check.id < before]
-    select = sa.select(*columns, run.useful, run.status.label("run_status"))
-    select = select.outerjoin_from(routine_check, user_routine_run, run.id == check.run_id)
-    select = select.where(
-        check.routine_id == routine_id, *earlier, *([check.key_id == key_id] if key_id else [])
-    )
+    select = _checks(context=context).where(check.routine_id == routine_id)
+    if before is not None:
+        select = select.where(check.id < before)
+    if key_id:
+        select = select.where(check.key_id == key_id)
+    if with_changes:
+        select = select.where(check.changed_count > 0)
     return _records(tx, select.order_by(check.id.desc()).limit(limit))
 
 
-def revisions(tx: Tx, routine_id: str, before: int | None, limit: int) -> list[Record]:
-    v = routine_revision.c
-    earlier = [] if before is None else [v.id < before]
-    select = sa.select(routine_revision).where(v.routine_id == routine_id, *earlier)
-    return _records(tx, select.order_by(v.id.desc()).limit(limit))
+def one_check(tx: Tx, check_id: int) -> Record | None:
+    """With what it saw."""
+    return next(iter(_records(tx, _checks(context=True).where(check.id == check_id))), None)
+
+
+def _checks(*, context: bool) -> sa.Select[*tuple[Any, ...]]:
+    columns = [column for column in check if context or column.name != "context"]
+    select = sa.select(*columns, run.useful, run.status.label("run_status"))
+    return select.outerjoin_from(routine_check, user_routine_run, run.id == check.run_id)
 
 
 def runs(
@@ -110,6 +124,50 @@ def runs_named(tx: Tx, reference: str, scope: Scope | None) -> list[Record]:
     return _records(
         tx, _RUN_LINES.add_columns(run.envelope, run.basis).where(matches, *within(scope)).limit(2)
     )
+
+
+def keys(tx: Tx, routine_id: str, state: str | None, search: str, offset: int, limit: int) -> list[Record]:
+    """Those that were checked last come first."""
+    k = routine_key.c
+    states = {
+        "running": k.live_run_id.is_not(None),
+        "failing": k.last_error.is_not(None),
+        "waiting": k.id.in_(
+            sa.select(check_request.c.routine_id).where(check_request.c.parent_id == routine_id)
+        ),
+    }
+    own = sa.case(*((condition, name) for name, condition in states.items()), else_="idle").label("state")
+    shown = k[
+        "key", "last_checked_at", "last_outcome", "last_reason", "last_error", "last_run_at", "next_run_at"
+    ]
+    select = sa.select(own, *shown).where(k.routine_id == routine_id, *([states[state]] if state else ()))
+    if search:
+        select = select.where(k["key"].icontains(search, autoescape=True))
+    newest = sa.func.coalesce(k.last_checked_at, k.created_at).desc()
+    return _records(tx, select.order_by(newest, k.id).offset(offset).limit(limit))
+
+
+def judged(tx: Tx, routine_id: str, question: str, kind: str, limit: int) -> list[Record]:
+    """The latest rows that a gate which learns has `skipped`, `missed` by an audit, or `passed` on."""
+    e, later = gate_example.c, gate_example.alias().c
+    matters = sa.func.coalesce(e.operator_said, e.agent_said, e.model_said, type_=BOOLEAN)
+    is_miss = (e.chance < 1) & ~e.was_skipped & sa.func.coalesce(matters, sa.false())
+    wanted = {"skipped": e.was_skipped, "missed": is_miss, "passed": ~e.was_skipped & ~is_miss}[kind]
+    is_latest = ~sa.exists().where(later.key_id == e.key_id, later.id > e.id)
+    select = sa.select(*e["id", "created_at", "text", "run_id", "operator_said"], routine_key.c["key"])
+    select = select.add_columns(matters.label("matters"), is_latest.label("is_latest"))
+    select = select.outerjoin_from(gate_example, routine_key, routine_key.c.id == e.key_id)
+    select = select.where(e.routine_id == routine_id, e.question == question, wanted)
+    return _records(tx, select.order_by(e.id.desc()).limit(limit))
+
+
+def latest_judged(tx: Tx, key_id: str) -> tuple[int, bool | None] | None:
+    """The id of a key's latest example, and what an operator said of it."""
+    e = gate_example.c
+    found = tx.run(
+        sa.select(e.id, e.operator_said).where(e.key_id == key_id).order_by(e.id.desc()).limit(1)
+    ).first()
+    return (found[0], found[1]) if found else None
 
 
 def spend(tx: Tx, routine_id: str, since: datetime) -> Record:

@@ -1,4 +1,4 @@
-"""Agents' tokens, and the console's sessions that were signed out. Only a digest of each is kept."""
+"""Agents' and operators' tokens, and sessions that were signed out. Only a digest of each is kept."""
 
 from datetime import datetime, timedelta
 from hashlib import sha256
@@ -47,8 +47,44 @@ def every(tx: Tx) -> list[Token]:
 
 
 def remove(tx: Tx, token_id: str) -> bool:
-    named = sa.cast(t.id, TEXT) == token_id
-    return tx.run(sa.delete(agent_token).where(named).returning(t.id)).first() is not None
+    """Of either kind."""
+    return any(
+        tx.run(sa.delete(each).where(sa.cast(each.c.id, TEXT) == token_id)).rowcount
+        for each in (agent_token, operator_token)
+    )
+
+
+operator_token = table("operator_token", {ID: "id", TEXT: "digest name description", TIME: "created_at"})
+o = operator_token.c
+
+
+class Operator(NamedTuple):
+    id: str
+    """Of the token."""
+    name: str
+    description: str | None
+    created_at: datetime
+
+
+_OPERATORS = sa.select(*(o[name] for name in Operator._fields))
+
+
+def add_operator(tx: Tx, digest: str, name: str, description: str | None) -> Operator:
+    new = sa.insert(operator_token).values(digest=digest, name=name, description=description)
+    return Operator._make(tx.run(new.returning(*_OPERATORS.selected_columns)).one())
+
+
+def find_operator(tx: Tx, digest: str) -> Operator | None:
+    found = tx.run(_OPERATORS.where(o.digest == digest)).first()
+    return Operator._make(found) if found else None
+
+
+def operator_name(tx: Tx, token_id: str) -> str | None:
+    return tx.run(sa.select(o.name).where(tx.dialect.has_id(o.id, token_id))).scalar()
+
+
+def operators(tx: Tx) -> list[Operator]:
+    return list(map(Operator._make, tx.run(_OPERATORS.order_by(o.created_at, o.id))))
 
 
 signed_out_session = table("signed_out_session", {TEXT: "digest", TIME: "keep_until"})

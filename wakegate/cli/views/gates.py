@@ -4,10 +4,23 @@ from collections.abc import Iterator
 from typing import Any
 
 from wakegate.cli import terminal
-from wakegate.cli.terminal import Cell, clock, coloured, count, dollars, label, notes, tier, value, when
+from wakegate.cli.terminal import (
+    Cell,
+    clock,
+    coloured,
+    count,
+    dollars,
+    label,
+    notes,
+    pairs,
+    tier,
+    value,
+    when,
+)
 from wakegate.cli.views import routines
 from wakegate.operations.backtest import Backtest
 from wakegate.operations.detail import Quality
+from wakegate.operations.evidence import SeenCheck
 from wakegate.operations.explain import Explanation
 from wakegate.operations.learning import Learning
 from wakegate.operations.results import Page
@@ -40,6 +53,9 @@ def explanation(found: Explanation) -> None:
     if last := found.last_check:
         terminal.heading("Last check")
         terminal.say(f"  {when(last.checked_at)}: ", coloured(last.outcome), f", {last.reason}")
+    if found.checks_with_changes:
+        terminal.heading("The last checks that saw a change")
+        terminal.fields((line for each in found.checks_with_changes for line in _seen(each)), 2)
     if found.checks:
         terminal.heading("Recorded checks")
         routines.check_table(found.checks, 2)
@@ -51,6 +67,16 @@ def explanation(found: Explanation) -> None:
             terminal.say(
                 f"  Its latest skip was like this refused row (cosine {each['cosine']}): {each['text']}"
             )
+
+
+def _seen(check: SeenCheck) -> Iterator[tuple[Cell, Cell, Cell]]:
+    yield clock(check.checked_at), coloured(check.outcome), check.reason
+    for row in check.rows:
+        shown = pairs(row.read) or (value(row.record) if row.record else "removed")
+        yield "", "", label(f"{row.alias} {value(row.key)}: {shown}")
+    yield "", "", label(pairs(check.values))
+    for doubt in check.doubts:
+        yield "", "", f"doubt: {doubt}"
 
 
 def _changes(context: dict[str, Any]) -> Iterator[tuple[Cell, Cell]]:

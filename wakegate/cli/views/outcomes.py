@@ -7,6 +7,7 @@ from wakegate.cli.terminal import coloured, count, label, notes
 from wakegate.cli.views import routines
 lazy from wakegate.operations.control import Asked, RunAsked, Signalled, Switched
 lazy from wakegate.operations.doctor import Examination
+lazy from wakegate.operations.editing import Saved
 lazy from wakegate.operations.entities import Peeked
 lazy from wakegate.operations.files.apply import Applied
 lazy from wakegate.operations.installation import Started
@@ -57,6 +58,15 @@ def cancelled(asked: RunAsked) -> None:
 
 def deleted(routine: Named) -> None:
     terminal.say(f'Deleted "{routine.name}".')
+    terminal.aside(f"To bring it back, without its runs and checks: wakegate restore {routine.id}")
+
+
+def restored(routine: Saved) -> None:
+    terminal.say(
+        f'Restored "{routine.name}"', f", under the new id {routine.id}." if routine.created else "."
+    )
+    for warning in routine.warnings:
+        terminal.print_error(warning, "warning")
 
 
 def applied(done: Applied) -> None:

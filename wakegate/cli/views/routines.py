@@ -28,10 +28,10 @@ lazy from wakegate.operations.history import (
     ChangedRow,
     CheckLine,
     Difference,
-    RevisionLine,
     RunLine,
 )
 lazy from wakegate.operations.listing import RoutineList
+lazy from wakegate.operations.revisions import RevisionLine
 
 
 def routines(page: RoutineList) -> None:
@@ -91,7 +91,7 @@ def run_table(lines: Sequence[RunLine], indent: int = 0, *, with_routine: bool =
             *[line.routine_name][:with_routine],
             clock(line.created_at),
             coloured(line.status),
-            str(line.attempt),
+            str(line.attempts),
             line.trigger,
             (_of_key(line.key) + line.error_message, "red")
             if line.error_message
@@ -122,7 +122,12 @@ def rows(page: Page[ChangedRow]) -> None:
 
 def revisions(page: Page[RevisionLine]) -> None:
     for line in page.items:
-        terminal.say(clock(line.changed_at), "  ", (f"{line.action} by {line.changed_by}", "bold"))
+        terminal.say(
+            clock(line.changed_at),
+            "  ",
+            (f"{line.action} by {line.changed_by}", "bold"),
+            label(f"  revision {line.id}"),
+        )
         edits(line.changes)
     _footer(page, "revisions")
 
@@ -226,7 +231,7 @@ def run(found: RunDetail) -> None:
             "Routine": found.routine_name,
             "Woken": f"{when(found.created_at)}, trigger {found.trigger}",
             "Reason": str(found.envelope.get("reason", "")),
-            "Attempts": str(found.attempt),
+            "Attempts": str(found.attempts),
             **({"Superseded by": found.superseded_by} if found.superseded_by else {}),
             "Next attempt": when(found.ready_at) if found.status == "Pending" else "",
             "Ended": when(found.completed_at),
@@ -238,6 +243,9 @@ def run(found: RunDetail) -> None:
             else "",
         }
     )
+    if earlier := found.earlier_errors:
+        terminal.heading("Earlier errors")
+        terminal.fields(((clock(each.at), each.error) for each in earlier), 2)
     terminal.heading("Envelope")
     terminal.document(json.dumps(found.envelope, indent=2, ensure_ascii=False) + "\n")
 

@@ -18,7 +18,9 @@ from wakegate.web.api.auth import PROBLEMS
 
 def create_api() -> FastAPI:
     """It relies on `Authentication` before it."""
-    bearer = HTTPBearer(scheme_name="token", description="api_token, an agent's token, or a run's.")
+    bearer = HTTPBearer(
+        scheme_name="token", description="api_token, or the token of an operator, an agent or a run."
+    )
     api = FastAPI(
         title="wakegate",
         version=version("wakegate"),

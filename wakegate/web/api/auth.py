@@ -34,6 +34,8 @@ class Caller:
     """As of this request, so that the token and the rights come from the same settings."""
     scope: routines.Scope | None = None
     run_id: str | None = None
+    actor: str = "api"
+    """Who `routine_revision` says made an edit."""
 
     def acting_for(self, agent: str | None, owner: str | None) -> routines.Scope:
         """An agent's token says for whom it acts. The administrator has to."""
@@ -95,6 +97,8 @@ async def _caller(app: App, request: Request, wrong_tokens: WrongTokens) -> Call
         return Caller(app, run_id=run[1])
     if bound := await run_in_threadpool(tokens.recognise, settings, app.store, token):
         return Caller(app, bound)
+    if operator := await run_in_threadpool(tokens.recognise_operator, app.store, token):
+        return Caller(app, actor=f"api:{operator.name}")
     cause = "the token is wrong, revoked or for another run, or its owner is inactive"
     if wait := wrong_tokens.count(token):
         raise HTTPException(429, f"too many tokens were refused; {cause}", {"Retry-After": str(wait)})
@@ -134,9 +138,6 @@ PROBLEMS: dict[int | str, dict[str, Any]] = {
 }
 
 
-ACTOR = "api"
-"""Who `routine_revision` says made an edit."""
-
 Segment = Annotated[str, AfterValidator(unquote)]
 """A part of the path, which reaches the routes still quoted."""
 Cursor = Annotated[str | None, Query(description="The `next` of the page before.")]
@@ -154,7 +155,10 @@ Anyone = Annotated[Caller, Depends(_anyone)]
 
 async def _administrator(caller: Anyone) -> Caller:
     if caller.scope or caller.run_id:
-        raise HTTPException(403, "this needs api_token; an agent changes its routines through /v1/wakes")
+        raise HTTPException(
+            403,
+            "this needs api_token or an operator's token; an agent changes its routines through /v1/wakes",
+        )
     return caller
 
 

@@ -8,10 +8,11 @@ from pydantic import Field, JsonValue, StrictBool
 
 from wakegate.model.config import Camel
 from wakegate.model.errors import Invalid
-from wakegate.operations import control, detail, editing, explain, history, learning, listing
+from wakegate.operations import control, detail, editing, explain, history, learning, listing, revisions
 from wakegate.operations.definition import Definition
 from wakegate.operations.results import Named, Page
-from wakegate.web.api.auth import ACTOR, Administrator, Anyone, Cursor, Key, Limit, Segment
+from wakegate.operations.row_story import RowStory, row_story
+from wakegate.web.api.auth import Administrator, Anyone, Cursor, Key, Limit, Segment
 from wakegate.web.api.problems import StrictRoute
 
 router = APIRouter(prefix="/v1", tags=["routines"], route_class=StrictRoute)
@@ -72,7 +73,7 @@ def list_routines(
 @router.post("/routines", status_code=201)
 def create_routine(caller: Administrator, definition: Definition) -> editing.Saved:
     """A definition that would be held is refused."""
-    return editing.save(caller.app, definition, actor=ACTOR)
+    return editing.save(caller.app, definition, actor=caller.actor)
 
 
 @router.get("/routines/{routine}")
@@ -90,13 +91,13 @@ def replace_routine(
     version: Annotated[str | None, Query(description="As it was read; 409 if it was edited since.")] = None,
 ) -> editing.Saved:
     """The status and the agent's saved state stay, unless the definition gives them."""
-    return editing.save(caller.app, definition, actor=ACTOR, reference=routine, version=version)
+    return editing.save(caller.app, definition, actor=caller.actor, reference=routine, version=version)
 
 
 @router.delete("/routines/{routine}")
 def delete_routine(caller: Administrator, routine: Segment) -> Named:
-    """Its runs, checks and signals go with it."""
-    return editing.delete(caller.app, routine, actor=ACTOR)
+    """Its runs, checks and signals go with it. Its revisions stay, and can restore it."""
+    return editing.delete(caller.app, routine, actor=caller.actor)
 
 
 @router.post("/routines/{routine}/signals", status_code=202)
@@ -124,6 +125,17 @@ def explain_routine(caller: Anyone, routine: Segment, key: Key = None) -> explai
     return explain.explain(caller.app, routine, key=key, scope=caller.scope)
 
 
+@router.get("/routines/{routine}/story")
+def tell_row_story(
+    caller: Anyone,
+    routine: Segment,
+    row: Annotated[str, Query(description="Its key: a value, or several with commas or as a JSON array.")],
+    alias: Annotated[str | None, Query(description="Only in this watch.")] = None,
+) -> RowStory:
+    """Why one row did or did not wake it, read with the owner's rights. It changes nothing."""
+    return row_story(caller.app, routine, row, alias=alias, scope=caller.scope)
+
+
 @router.post("/explain")
 def dry_run(caller: Administrator, asked: DryRun) -> explain.Explanation:
     """Explain with models, or explain a definition without saving it."""
@@ -146,33 +158,45 @@ def list_checks(
 @router.get("/routines/{routine}/revisions")
 def list_revisions(
     caller: Administrator, routine: Segment, cursor: Cursor = None, limit: Limit = 50
-) -> Page[history.RevisionLine]:
-    """Who changed its definition, newest first."""
-    return history.list_revisions(caller.app, routine, cursor=cursor, limit=limit)
+) -> Page[revisions.RevisionLine]:
+    """Who changed its definition, newest first. A deleted routine still has them."""
+    return revisions.list_revisions(caller.app, routine, cursor=cursor, limit=limit)
+
+
+@router.post("/routines/{routine}/restore")
+def restore_routine(
+    caller: Administrator,
+    routine: Segment,
+    revision: Annotated[
+        int | None, Query(description="Default: undo its latest edit, or its deletion.")
+    ] = None,
+) -> editing.Saved:
+    """Put it back as a revision left it. A deleted routine comes back under a new id."""
+    return revisions.restore(caller.app, routine, revision, actor=caller.actor)
 
 
 @router.post("/routines/{routine}/pause")
 def pause_routine(caller: Administrator, routine: Segment) -> control.Switched:
     """Checks and pending attempts stop; changes and signals add up."""
-    return control.pause(caller.app, routine, actor=ACTOR)
+    return control.pause(caller.app, routine, actor=caller.actor)
 
 
 @router.post("/routines/{routine}/resume")
 def resume_routine(caller: Administrator, routine: Segment, skip: SkipBacklog = False) -> control.Switched:
     """From Paused or Disabled."""
-    return control.resume(caller.app, routine, actor=ACTOR, skip_backlog=skip)
+    return control.resume(caller.app, routine, actor=caller.actor, skip_backlog=skip)
 
 
 @router.post("/pause")
 def pause_many(caller: Administrator, which: Many) -> control.Switched:
     """All routines, or those of a target, of an owner, or of both."""
-    return control.pause(caller.app, actor=ACTOR, **_chosen(which))
+    return control.pause(caller.app, actor=caller.actor, **_chosen(which))
 
 
 @router.post("/resume")
 def resume_many(caller: Administrator, which: Many, skip: SkipBacklog = False) -> control.Switched:
     """Those that are Disabled stay so."""
-    return control.resume(caller.app, actor=ACTOR, skip_backlog=skip, **_chosen(which))
+    return control.resume(caller.app, actor=caller.actor, skip_backlog=skip, **_chosen(which))
 
 
 def _chosen(which: Many) -> dict[str, Any]:

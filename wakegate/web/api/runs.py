@@ -6,7 +6,7 @@ from fastapi import APIRouter, Query
 
 from wakegate.operations import control, history
 from wakegate.operations.results import Page
-from wakegate.web.api.auth import ACTOR, Administrator, Anyone, Cursor, Key, Limit, Segment
+from wakegate.web.api.auth import Administrator, Anyone, Cursor, Key, Limit, Segment
 
 router = APIRouter(prefix="/v1/runs", tags=["runs"])
 
@@ -73,4 +73,4 @@ def retry_run(caller: Administrator, run: Segment) -> control.RunAsked:
 @router.post("/{run}/cancel")
 def cancel_run(caller: Administrator, run: Segment) -> control.RunAsked:
     """End a run. Its changes and signals go back to the next check."""
-    return control.cancel(caller.app, run, actor=ACTOR)
+    return control.cancel(caller.app, run, actor=caller.actor)

@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.exceptions import HTTPException
 
 from wakegate.engine.app import App
-from wakegate.store.tokens import is_signed_out
+from wakegate.store.tokens import is_signed_out, operator_name
 from wakegate.web.console import sessions, wording
 
 ACTOR = "console"
@@ -46,12 +46,19 @@ class RequestContext:
     app: App
     form_key: str | None
     """None before signing in."""
+    operator: str | None = None
+    """The name on the token that signed in, unless that was `api_token`."""
     form: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def path(self) -> str:
         """Below the console's root, as the browser wrote it."""
         return str(self.request.scope["raw_path"].decode("latin-1").removeprefix("/console/"))
+
+    @property
+    def actor(self) -> str:
+        """Who `routine_revision` says made an edit."""
+        return f"{ACTOR}:{self.operator}" if self.operator else ACTOR
 
     def url(self, path: str = "", **query: Any) -> str:
         """Relative, so that the console works under whatever path a proxy gives it."""
@@ -60,7 +67,7 @@ class RequestContext:
 
     def page(self, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
         shared = {"url": self.url, "path": self.path, "form_key": self.form_key, "now": datetime.now(UTC)}
-        shared["done"] = self.request.query_params.get("done")
+        shared |= {"done": self.request.query_params.get("done"), "operator": self.operator}
         text = _templates.get_template(f"{template}.html").render(shared | values)
         # JSON from outside can hold half of a surrogate pair.
         return HTMLResponse(text.encode(errors="replace"), status, HEADERS)
@@ -74,10 +81,11 @@ def visit_of(request: Request) -> RequestContext:
     cookie = app.settings.api_token and request.cookies.get(sessions.COOKIE)
     if getattr(request.state, "is_signed_out", False):
         cookie = None
-    return RequestContext(request, app, sessions.form_key(app.settings, cookie) if cookie else None)
+    key = sessions.form_key(app.settings, cookie) if cookie else None
+    return RequestContext(request, app, key, getattr(request.state, "operator", None))
 
 
-async def _served(request: Request) -> RequestContext:
+async def served(request: Request) -> RequestContext:
     ctx = visit_of(request)
     # Asked each time, since a reload can add the token or take it away.
     if not ctx.app.settings.api_token:
@@ -88,17 +96,18 @@ async def _served(request: Request) -> RequestContext:
         raise HTTPException(400, "An address cannot hold a NUL character.")
     if ctx.form_key is None:
         return ctx
-    if await ctx.app.store.fetch(is_signed_out, ctx.form_key):
-        request.state.is_signed_out = True
-        return visit_of(request)
-    return ctx
+    request.state.is_signed_out = await ctx.app.store.fetch(is_signed_out, ctx.form_key)
+    if not request.state.is_signed_out and (token_id := sessions.token_id_in(ctx.form_key)):
+        request.state.operator = await ctx.app.store.fetch(operator_name, token_id)
+        request.state.is_signed_out = request.state.operator is None
+    return visit_of(request)
 
 
-async def _anyone(ctx: Annotated[RequestContext, Depends(_served)]) -> RequestContext:
+async def _anyone(ctx: Annotated[RequestContext, Depends(served)]) -> RequestContext:
     return await _with_form(ctx, MAX_SIGN_IN_BYTES)
 
 
-async def _signed_in(ctx: Annotated[RequestContext, Depends(_served)]) -> RequestContext:
+async def _signed_in(ctx: Annotated[RequestContext, Depends(served)]) -> RequestContext:
     if not (key := ctx.form_key):
         raise HTTPException(401)
     ctx = await _with_form(ctx, MAX_FORM_BYTES)

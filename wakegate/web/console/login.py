@@ -5,7 +5,9 @@ from datetime import timedelta
 
 import structlog
 from fastapi import APIRouter, Response
+from starlette.concurrency import run_in_threadpool
 
+from wakegate.operations.tokens import recognise_operator
 from wakegate.store.tokens import sign_out
 from wakegate.web.console import sessions
 from wakegate.web.console.context import Anyone, RequestContext, SignedIn
@@ -13,8 +15,8 @@ from wakegate.web.console.context import Anyone, RequestContext, SignedIn
 log = structlog.get_logger()
 router = APIRouter()
 
-# No dot, colon or leading slash before the query, so it cannot lead out of the console.
-_OWN_PAGE = re.compile(r"[a-z][\w/%-]*(\?[\w%+=&.~*-]*)?|\?[\w=&]*", re.ASCII)
+# It begins with a plain word and has no segment of dots, so it cannot lead out of the console.
+_OWN_PAGE = re.compile(r"([a-z]+(/(?!(\.|%2[eE])+([/?]|$))[^/?#\\\0- ]*)*)?(\?[^#\0- ]*)?")
 
 
 @router.get("/login")
@@ -33,7 +35,9 @@ async def login(ctx: Anyone) -> Response:
     then, token = ctx.form.get("then", ""), ctx.form.get("token", "")
     if sessions.is_the_token(ctx.app.settings, token):
         return _admit(ctx, then)
-    return _refuse(ctx, token, then, "That is not the api_token of this wakegate.")
+    if operator := await run_in_threadpool(recognise_operator, ctx.app.store, token.strip().encode()):
+        return _admit(ctx, then, operator.id)
+    return _refuse(ctx, token, then, "That is not the api_token of this wakegate, nor an operator's token.")
 
 
 @router.post("/logout")
@@ -54,13 +58,13 @@ def _refuse(ctx: RequestContext, given: str, then: str, problem: str) -> Respons
     return ctx.page("login", 401, then=then, problem=problem)
 
 
-def _admit(ctx: RequestContext, then: str) -> Response:
-    session = sessions.new_session(ctx.app.settings)
+def _admit(ctx: RequestContext, then: str, token_id: str = "") -> Response:
+    session = sessions.new_session(ctx.app.settings, token_id)
     return _with_cookie(ctx, ctx.go(_own_page(then)), session, sessions.SESSION_SECONDS)
 
 
 def _own_page(then: str) -> str:
-    return then if _OWN_PAGE.fullmatch(then) and "%2e" not in then.partition("?")[0].lower() else ""
+    return then if _OWN_PAGE.fullmatch(then) else ""
 
 
 def _with_cookie(ctx: RequestContext, response: Response, value: str, seconds: int) -> Response:

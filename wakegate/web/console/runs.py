@@ -5,7 +5,7 @@ from typing import get_args
 from fastapi import APIRouter, Response
 
 from wakegate.operations import control, history
-from wakegate.web.console.context import ACTOR, SignedIn
+from wakegate.web.console.context import SignedIn
 from wakegate.web.console.routines import PAGE
 
 router = APIRouter(prefix="/runs")
@@ -20,7 +20,8 @@ def list_page(ctx: SignedIn, status: str = "", cursor: str = "") -> Response:
 @router.get("/{run}")
 def run_page(ctx: SignedIn, run: str) -> Response:
     found = history.show_run(ctx.app, run)
-    return ctx.page("run", run=found, live=found.status in ("Pending", "Running"))
+    no_retry = control.why_no_retry(ctx.app, found.id) if found.status in ("Failed", "Cancelled") else None
+    return ctx.page("run", run=found, no_retry=no_retry, live=found.status in ("Pending", "Running"))
 
 
 @router.post("/{run}/retry")
@@ -30,4 +31,4 @@ def retry(ctx: SignedIn, run: str) -> Response:
 
 @router.post("/{run}/cancel")
 def cancel(ctx: SignedIn, run: str) -> Response:
-    return ctx.go(f"runs/{control.cancel(ctx.app, run, actor=ACTOR).run_id}", done="cancel")
+    return ctx.go(f"runs/{control.cancel(ctx.app, run, actor=ctx.actor).run_id}", done="cancel")

@@ -27,8 +27,13 @@ def is_the_token(settings: Settings, given: str) -> bool:
     return is_same(given.strip(), _token(settings).strip())
 
 
-def new_session(settings: Settings) -> str:
-    return _issue(settings, "session")
+def new_session(settings: Settings, token_id: str = "") -> str:
+    """`token_id` is that of an operator's token, with which the session ends."""
+    return _issue(settings, "session", token_id and f".{token_id}")
+
+
+def token_id_in(form_key: str) -> str:
+    return form_key.partition(".")[2]
 
 
 def form_key(settings: Settings, cookie: str) -> str | None:
@@ -40,8 +45,8 @@ def is_same(given: str, secret: str) -> bool:
     return secrets.compare_digest(given.encode(), secret.encode())
 
 
-def _issue(settings: Settings, purpose: str) -> str:
-    return _signer(settings, purpose).dumps(secrets.token_urlsafe(16))
+def _issue(settings: Settings, purpose: str, suffix: str = "") -> str:
+    return _signer(settings, purpose).dumps(secrets.token_urlsafe(16) + suffix)
 
 
 def _read(settings: Settings, purpose: str, signed: str, seconds: int) -> str | None:

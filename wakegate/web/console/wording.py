@@ -10,6 +10,7 @@ from jinja2.runtime import Context
 from markupsafe import Markup
 
 from wakegate.operations.definition import STATE
+from wakegate.operations.row_keys import as_typed
 
 _UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
 
@@ -61,7 +62,15 @@ def when(context: Context, moment: datetime | None, otherwise: str = "never") ->
 
 
 def tier(name: str) -> str:
-    return "before the tiers" if name == "None" else name.replace("Tier", "tier ")
+    return (
+        "before the tiers"
+        if name == "None"
+        else name.replace("Tier", "tier ").replace("Learned", "the learned gate")
+    )
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def pretty(value: Any, indent: int | None = 2) -> str:
@@ -89,5 +98,18 @@ def diff(old: Any, new: Any) -> list[tuple[str, str]]:
 
 FILTERS = {
     each.__name__: each
-    for each in (number, counted, dollars, percent, duration, utc, when, tier, pretty, stateless, diff)
-}
+    for each in (
+        number,
+        counted,
+        dollars,
+        percent,
+        duration,
+        utc,
+        when,
+        tier,
+        sentence,
+        pretty,
+        stateless,
+        diff,
+    )
+} | {"typed": as_typed}
