@@ -102,3 +102,44 @@ def test_a_column_revoked_since_the_scan_is_not_shown(pg, role):
     assert pg.look(routine).deltas["t"].sample_records[0]["subject"] == "secret"
     pg.sql(f'REVOKE SELECT (subject) ON tickets FROM "{role}"')
     assert pg.check(routine).sample_records == [{"id": 1, "owner_id": 1, "status": "done"}]
+
+
+def crowd(pg, role):
+    """Enough owners for one pass over the table to stand in for their queries, and one of them."""
+    routines = [pg.draft(owner=Owner(str(n), str(n), db_role=role)) for n in range(1, 61)]
+    assert pg.save(*routines) == {}
+    ids = [each.id for each in routines]
+    return lambda: {ids.index(each) + 1 for each in pg.tracker.scan(ids).changed}
+
+
+@pytest.mark.parametrize(
+    ("setup", "change", "expected"),
+    [
+        ("SELECT 1", "UPDATE tickets SET subject = 'x' WHERE id = 2", {2}),
+        ("SELECT 1", "ALTER POLICY own ON tickets USING (owner_id::text = '-' OR id = 99)", {1, 2, 3}),
+        ("SELECT 1", "ALTER TABLE tickets DISABLE ROW LEVEL SECURITY", {*range(1, 61)}),
+        (
+            'CREATE ROLE "{role} lead"; CREATE POLICY lead ON tickets TO "{role} lead" USING (id = 1)',
+            'GRANT "{role} lead" TO "{role}"',
+            {*range(2, 61)},
+        ),
+        (
+            "CREATE TABLE shares (id int); GRANT SELECT ON shares TO PUBLIC;"
+            "CREATE POLICY shared ON tickets USING (id IN (SELECT id FROM shares))",
+            "INSERT INTO shares VALUES (1)",
+            {*range(2, 61)},
+        ),
+        (
+            "CREATE FUNCTION is_open() RETURNS bool IMMUTABLE LANGUAGE sql AS 'SELECT false';"
+            "CREATE POLICY opened ON tickets USING (id = 1 AND is_open())",
+            "CREATE OR REPLACE FUNCTION is_open() RETURNS bool IMMUTABLE LANGUAGE sql AS 'SELECT true'",
+            {*range(2, 61)},
+        ),
+    ],
+)
+def test_a_crowd_of_owners_misses_nothing_that_changes_what_they_see(pg, role, setup, change, expected):
+    pg.sql(setup.format(role=role), f'GRANT SELECT ON tickets TO "{role}"')
+    changed = crowd(pg, role)
+    assert changed() == changed() == set()
+    pg.sql(change.format(role=role))
+    assert changed() == expected

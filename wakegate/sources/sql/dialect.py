@@ -170,6 +170,17 @@ class Dialect(ABC):
         """Whether a migration has overtaken the snapshot, so that a new one would work."""
         return False
 
+    def outside_role(self, rows: Rows, table: Table, role: str, sql: str) -> tuple[Any, ...] | None:
+        """One row of a query over all of the table, and the rules by which the role sees a part of it.
+
+        None unless all can be read, and the rules depend on nothing but a row and its owner.
+        """
+        return None
+
+    def write_hint(self, connection: Any, table: Table, least_bytes: int) -> object:
+        """A value that soon differs once the table is written. None if it is smaller, or there is none."""
+        return None
+
     def space_for(self, rows: Rows, sql: str) -> float:
         """The bytes that the server expects to sort or hash for a query, where it tells."""
         return 0

@@ -81,6 +81,31 @@ SELECT c.relkind, has_table_privilege(c.oid, 'SELECT'),
 FROM pg_class c WHERE c.oid = to_regclass({})
 """
 
+# A busy session reports its counts up to ten seconds late. A standby counts nothing that it replays.
+_WRITE_HINT = """
+WITH RECURSIVE tree (oid) AS (
+    SELECT to_regclass({})::oid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid)
+SELECT sum(pg_stat_get_tuples_inserted(oid) + pg_stat_get_tuples_updated(oid)),
+    sum(pg_stat_get_tuples_deleted(oid)), sum(relfilenode::int8 + relnatts), pg_last_wal_replay_lsn()::text
+FROM tree JOIN pg_class USING (oid)
+HAVING current_setting('track_counts')::bool
+    AND sum(greatest(relpages * 8192::int8, pg_stat_get_live_tuples(oid) * 100)) >= {}
+"""
+
+# In a policy's tree, any other node or function may read another table, the clock or a setting.
+_POLICIES = r"""
+SELECT row_security_active({table}), string_agg(polpermissive || tree, '' ORDER BY oid), coalesce(bool_and(
+        tree !~ '\{{(?!(OPEXPR|BOOLEXPR|VAR|CONST|FUNCEXPR|COERCEVIAIO|RELABELTYPE|NULLTEST|NULLIFEXPR) )'
+        AND tree !~ ':resulttype (?!(20|23|25|1043|2950) )'
+        AND pg_get_expr(polqual, polrelid) !~ 'current_setting\((?!''wakegate\.user_id''::text[,)])'
+        AND NOT EXISTS (SELECT FROM regexp_matches(tree, 'funcid (\d+)', 'g') found
+            JOIN pg_proc p ON p.oid = found[1]::oid WHERE pronamespace <> 'pg_catalog'::regnamespace
+                OR provolatile <> 'i' AND proname <> 'current_setting')), true)
+FROM pg_policy, LATERAL (SELECT polqual::text AS tree) t
+WHERE polrelid = {table}::regclass AND polcmd IN ('r', '*')
+    AND EXISTS (SELECT FROM unnest(polroles) r WHERE r = 0 OR pg_has_role(nullif(r, 0), 'USAGE'))
+"""
+
 
 class _Connection(psycopg.Connection[Any]):
     """Keepalives do not notice a server that is suspended, or a proxy that passes nothing on."""
@@ -249,6 +274,24 @@ class Postgres(Server):
             return False
         connection.execute("ROLLBACK TO start")
         return not isinstance(error, psycopg.errors.LockNotAvailable | psycopg.errors.SerializationFailure)
+
+    def outside_role(self, rows: Rows, table: Table, role: str, sql: str) -> tuple[Any, ...] | None:
+        name = self.literal(self.table(table))
+        [(*policies, are_plain)] = rows(_POLICIES.format(table=name))
+        if not (are_plain and table.has_row_versions):
+            return None
+        # After an error the snapshot goes back to its savepoint, and so to the role.
+        sees_all = f"has_table_privilege({name}, 'SELECT') AND NOT row_security_active({name})"
+        rows("SELECT set_config('role', 'none', true)")
+        found = rows(sql) if rows(f"SELECT 1 WHERE {sees_all}") else []
+        rows(f"SELECT set_config('role', {self.literal(role)}, true)")
+        return (*found[0], *policies) if found else None
+
+    def write_hint(self, connection: Any, table: Table, least_bytes: int) -> object:
+        if not table.has_row_versions:
+            return None
+        connection.patience = ANSWER_SECONDS
+        return connection.execute(_WRITE_HINT.format(self.literal(self.table(table)), least_bytes)).fetchone()
 
     def space_for(self, rows: Rows, sql: str) -> float:
         # Only a superuser may set temp_file_limit.

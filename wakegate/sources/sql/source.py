@@ -35,6 +35,7 @@ from wakegate.sources.sql.capture.method import Capture
 from wakegate.sources.sql.catalog import Catalog, TableEntity
 from wakegate.sources.sql.dialect import ALIAS, split_name
 from wakegate.sources.sql.filter.compile import Filter, compile_filter
+from wakegate.sources.sql.hints import WriteHints
 from wakegate.sources.sql.rows import column_values, existing, start_over, still_there
 from wakegate.sources.sql.scan import KnownLanes, Lane, Method, TableScan
 from wakegate.sources.sql.watermark import Watermark
@@ -56,6 +57,7 @@ class SqlSource(Source):
         capture = Capture(watermark)
         self._methods: dict[str, Method] = {"watermark": watermark, "capture": capture}
         self._affected = AffectedWatches(self._catalog, capture)
+        self._hints = WriteHints(self._catalog, watermark.unsettled)
         self._logs = LogMaintenance(self._catalog, store, capture)
         self._filters: dict[tuple[TableEntity, str], Filter] = {}
         self._lanes: KnownLanes = {}
@@ -94,7 +96,8 @@ class SqlSource(Source):
         return [*chain.from_iterable(found), *self._logs.examine()]
 
     def affected_watches(self, name: str) -> set[int] | None:
-        return self._affected.affected(name)
+        is_captured = named("entity", self._catalog.tables, name)[1].capture
+        return (self._affected if is_captured else self._hints).affected(name)
 
     def listen(self, callback: Callable[[str], None]) -> None:
         self._listeners += listeners(self._catalog, callback)

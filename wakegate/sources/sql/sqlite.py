@@ -15,7 +15,7 @@ import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cache
@@ -274,6 +274,17 @@ class Sqlite(Dialect):
 
     def close(self) -> None:
         self._copies.clear()
+
+    def write_hint(self, connection: Any, table: Table, least_bytes: int) -> object:
+        # `data_version` would need a connection that stays open, and so would miss a file that is replaced.
+        with suppress(OSError):
+            path = self._path.resolve()
+            log = path.with_name(f"{path.name}-wal")
+            # A reader makes an empty log, which is no write.
+            files = [stat for each in (path, log) if each.exists() and (stat := each.stat()).st_size]
+            if not table.is_view and sum(each.st_size for each in files) >= least_bytes:
+                return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in files]
+        return None
 
     @contextmanager
     def open(self, connection: Any, role: str | None, table: Table | None) -> Iterator[ReadTransaction]:

@@ -97,7 +97,11 @@ def _totals(scan: TableScan) -> str:
 
 def whole_table(scan: TableScan, costs: Costs) -> str | None:
     with costs.timing("table"), suppress(QueryError):
-        [(count, total)] = scan.snapshot.rows(f"SELECT {_totals(scan)}")
+        entity, sql = scan.entity, f"SELECT {_totals(scan)}"
+        if entity.role:
+            found = entity.dialect.outside_role(scan.snapshot.rows, entity.table, entity.role, sql)
+            return repr(found) if found else None
+        [(count, total)] = scan.snapshot.rows(sql)
         return f"{count}:{total}"
     return None
 
@@ -260,6 +264,8 @@ def _merge(lines: Iterable[tuple[str, str, str]]) -> dict[str, str]:
 MAX_ROWS = 5_000_000
 CROWD = 1000
 """From this many watches on, a pass over the whole table comes first, to spare finding the rows of each."""
+CROWD_WITH_ROLE = 50
+"""These each need a query of their own."""
 _BASELINE_ROWS, _COMPARED_ROWS, _MEASURED_ROWS = 200_000, 25_000, 1_000_000
 
 
@@ -295,19 +301,27 @@ class _Proof(NamedTuple):
 class Watermark:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._proofs: dict[str, _Proof] = {}
-        self._costs: dict[str, Costs] = defaultdict(Costs)
+        self._proofs: dict[tuple[str, str | None], _Proof] = {}
+        self._costs: dict[tuple[str, str | None], Costs] = defaultdict(Costs)
+        self._unsettled: dict[str, set[int]] = defaultdict(set)
+
+    def unsettled(self, entity_name: str) -> set[int]:
+        """The watches that may change without a write, or whose latest comparison did not come to an end."""
+        return self._unsettled[entity_name].copy()
 
     def compare(self, scan: TableScan, watches: Sequence[Watch]) -> Iterator[WatchUpdate]:
-        entity, costs = scan.entity, self._costs[scan.entity.name]
-        is_crowd = len(watches) >= CROWD and not entity.role
+        entity, reader = scan.entity, (scan.entity.name, scan.entity.role)
+        costs, is_crowd = self._costs[reader], len(watches) >= (CROWD_WITH_ROLE if entity.role else CROWD)
         is_worth_it = is_crowd and costs.favour_table(len(watches), "value", "filter")
         proof = _Proof(entity.fingerprint, whole_table(scan, costs) if is_worth_it else None, {})
         if proof.token:
-            known = self._proofs.get(entity.name)
-            proof = self._proofs[entity.name] = known if known and known[:2] == proof[:2] else proof
+            known = self._proofs.get(reader)
+            proof = self._proofs[reader] = known if known and known[:2] == proof[:2] else proof
         unproved = [watch for watch in watches if proof.states.get(watch.id) != hash(watch.state)]
-        return _Comparison(self._store, scan, proof, costs).run(unproved)
+        ids, unsettled = {watch.id for watch in unproved}, self._unsettled[entity.name]
+        unsettled |= ids
+        yield from _Comparison(self._store, scan, proof, costs).run(unproved)
+        unsettled -= ids & proof.states.keys() - scan.failed.keys()
 
     def since_saving(self, scan: TableScan, new: Mapping[int, Subscription]) -> dict[int, Changes]:
         return written_since_saving(scan, new)
@@ -339,6 +353,8 @@ class _Comparison:
                 moved.append(match)
             elif self._state(match).region_token not in (None, old.region_token):
                 yield self._update(match)
+            else:
+                self._prove(match, match.watch.state)
         yield from attempt(scan, batches(moved, self._layout, self._share), self._compare)
 
     def _probe(self, watches: Sequence[Watch]) -> list[Match]:
@@ -377,7 +393,7 @@ class _Comparison:
             sizes |= {match: self._count(match, seconds) for match in batch if not match.watch.state}
         huge = [(match, Measure(total=size)) for match, size in sizes.items() if size > MAX_ROWS]
         if rest := [match for match, size in sizes.items() if size <= MAX_ROWS]:
-            is_probed_whole = self._region(rest[0]) == WHOLE_TABLE
+            is_probed_whole = self.scan.entity.role or self._region(rest[0]) == WHOLE_TABLE
             with self.costs.timing("filter", len(rest)) if is_probed_whole else nullcontext():
                 return [*huge, *measure(self.scan, rest, seconds + time_for(sum(sizes.values())))]
         return huge
@@ -455,9 +471,13 @@ class _Comparison:
     def _update(self, match: Match) -> WatchUpdate:
         now, state = self.measures[match], self._state(match)
         text = to_json(tuple(state)).decode()
-        if state.region:
-            self.proof.states[match.watch.id] = hash(text)
+        self._prove(match, text)
         return WatchUpdate(match.watch, text, now.total, now.max_updated_at)
+
+    def _prove(self, match: Match, state: str | None) -> None:
+        """Note a state that stays right until the table is written."""
+        if match.filter.is_stable and (self.proof.token or not self.scan.entity.role):
+            self.proof.states[match.watch.id] = hash(state)
 
 
 @lru_cache(maxsize=256)
