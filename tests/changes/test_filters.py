@@ -283,3 +283,21 @@ def plan_of(bench, condition):
         return re.sub(r"'(?:[^'\\]|\\.)*'", "", plan)
     lines = (row[0] for row in bench.snapshot.rows(f"EXPLAIN VERBOSE {query}"))
     return re.sub(r"'[^']*'", "", " ".join(line for line in lines if "Output:" not in line))
+
+
+def test_filters_that_differ_in_literals_alone_are_read_as_each_would_be_alone(bench):
+    chance = random.Random(18)
+    numbers, texts = ["0", "1", "2", "007", "30001"], ["'Done'", "''", "'now'", "'a 1'", "'50[%]'", "'it''s'"]
+    shapes = ["n = N AND Status <> T", "Name LIKE T OR n IN (N, -N)", "[Due Date] < T", "n > N.N -- N", "n=N"]
+    shapes += ["CAST(Name AS CHAR(N)) = T", "LEN(Name) = N", "Name = T T", "n = Ne1", "Name = NT"]
+
+    def read(text, entity):
+        try:
+            return compile_filter(text, entity, bench.lookup)
+        except Invalid as error:
+            return str(error)
+
+    for _ in range(400):
+        pick = {"N": numbers, "T": texts}
+        text = re.sub(r"\b[NT](?![a-df-zA-SU-Z])", lambda m: chance.choice(pick[m[0]]), chance.choice(shapes))  # noqa: B023
+        assert read(text, bench.entity) == read(text, replace(bench.entity)), text

@@ -1,9 +1,12 @@
 """From an `extraFilter` to SQL that is safe to run. None of a filter reaches a database in any other way."""
 
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from sqlglot import Dialect, ParseError, exp
 from sqlglot.tokenizer_core import Token as RawToken
@@ -12,7 +15,7 @@ from wakegate.model.errors import Invalid
 from wakegate.sources.sql.catalog import TableEntity
 from wakegate.sources.sql.filter.lint import check_growth, check_pitfalls, is_stable
 from wakegate.sources.sql.filter.names import Lookup, Resolver
-from wakegate.sources.sql.filter.sql_server import in_own_dialect, with_booleans
+from wakegate.sources.sql.filter.sql_server import in_own_dialect, is_translated, with_booleans
 from wakegate.sources.sql.filter.tokens import (
     LEAD,
     Token,
@@ -157,6 +160,49 @@ def compile_filter(text: str, entity: TableEntity, lookup: Lookup) -> Filter:
 def _compile(text: str, entity: TableEntity, lookup: Lookup) -> Filter:
     if len(text) > MAX_CHARACTERS:
         raise Invalid(f"it is longer than {MAX_CHARACTERS:,} characters")
+    words, read = entity.dialect.vocabulary, _read_by_shape(text, entity, lookup)
+    tokens = read.tokens if words.sql_server.has_bits else with_booleans(read.tokens)
+    check_pitfalls(tokens, words)
+    check_growth(tokens)
+    return Filter(
+        sql_of(tokens), is_stable(tokens, words), read.columns, tuple(equalities_of(tokens)), read.tables
+    )
+
+
+class _Read(NamedTuple):
+    tokens: list[Token]
+    columns: frozenset[str]
+    tables: tuple[TableEntity, ...]
+
+
+# Whole numbers, and text that every database reads as it is written.
+_LITERAL = re.compile(r"""((?<![\w.'])(?:[0-9]+|'[\w -]*')(?![\w.']))""", re.ASCII)
+_QUOTING = re.compile(r"""['"`\[\\$#\0]|--|/\*""")
+_SHAPES: WeakKeyDictionary[TableEntity, dict[str, _Read]] = WeakKeyDictionary()
+_MOST_SHAPES = 1000
+_LITERALS = ("number", "string")
+
+
+def _read_by_shape(text: str, entity: TableEntity, lookup: Lookup) -> _Read:
+    """Thousands of filters differ in a literal alone, and are parsed once."""
+    pieces, known = _LITERAL.split(text), _SHAPES.setdefault(entity, {})
+    literals = pieces[1::2]
+    pieces[1::2] = ("'" if each[0] == "'" else "0" for each in literals)
+    # Only where nothing else is quoted or a comment is each match sure to be a token.
+    if any(map(_QUOTING.search, pieces[::2])):
+        return _read(text, entity, lookup)
+    if read := known.get(shape := "\0".join(pieces)):
+        given = iter(literals)
+        tokens = [Token(each.kind, next(given)) if each.kind in _LITERALS else each for each in read.tokens]
+        return _Read(tokens, read.columns, ())
+    read = _read(text, entity, lookup)
+    is_plain = [each.sql for each in read.tokens if each.kind in _LITERALS] == literals
+    if is_plain and not (read.tables or is_translated(text)) and len(known) < _MOST_SHAPES:
+        known[shape] = read
+    return read
+
+
+def _read(text: str, entity: TableEntity, lookup: Lookup) -> _Read:
     dialect, words = _dialect(entity.dialect.name), entity.dialect.vocabulary
     text = LEAD + text
     raw_tokens = tokenize(text, dialect, words)
@@ -167,16 +213,7 @@ def _compile(text: str, entity: TableEntity, lookup: Lookup) -> Filter:
     resolver = Resolver(entity, lookup, words, own_types(raw_tokens, entity, words))
     resolver.resolve(_parse(text, raw_tokens, dialect))
     tokens = tokens_of(text, raw_tokens, resolver.names, words)
-    tokens = tokens if words.sql_server.has_bits else with_booleans(tokens)
-    check_pitfalls(tokens, words)
-    check_growth(tokens)
-    return Filter(
-        sql_of(tokens),
-        is_stable(tokens, words),
-        shared(frozenset(resolver.columns)),
-        tuple(equalities_of(tokens)),
-        tuple(resolver.tables),
-    )
+    return _Read(tokens, shared(frozenset(resolver.columns)), tuple(resolver.tables))
 
 
 def _parse(text: str, raw_tokens: list[RawToken], dialect: Dialect) -> exp.Expr:

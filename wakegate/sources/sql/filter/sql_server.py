@@ -33,8 +33,12 @@ _OPERAND_ENDS = (T.AND, T.OR, T.NOT, T.WHEN, T.THEN, T.ELSE, T.END, T.WHERE, T.O
 _COMPARISONS = (T.EQ, T.NEQ, T.LT, T.LTE, T.GT, T.GTE, T.BETWEEN)
 
 
+def is_translated(text: str) -> bool:
+    return bool(_MENTIONED.search(text))
+
+
 def in_own_dialect(text: str, raw_tokens: Sequence[RawToken], words: Vocabulary) -> str:
-    if not _MENTIONED.search(text):
+    if not is_translated(text):
         return text
     return text[: raw_tokens[0].start] + _rewritten(text, raw_tokens, words)
 
