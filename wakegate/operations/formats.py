@@ -4,9 +4,11 @@ PyYAML follows YAML 1.1, in which `no` is false, `17:30` is 1050, `010` is 8 and
 Here only JSON's own spellings of booleans and numbers are anything but text.
 """
 
+import io
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -19,50 +21,18 @@ MAX_REPEATED = 5_000_000
 """Values that aliases may stand for: a few lines of them can stand for billions."""
 
 _TAG = "tag:yaml.org,2002:"
-_SCALARS = {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9]*)",
-    "float": r"[-+]?((0|[1-9][0-9]*)(\.[0-9]+)?|\.[0-9]+)([eE][-+]?[0-9]+)?",
-    "merge": r"<<",
+_PLAIN = re.compile(
+    r"(?P<null>~|null|Null|NULL|)|(?P<bool>true|True|TRUE|false|False|FALSE)|(?P<int>[-+]?(?:0|[1-9][0-9]*))"
+    r"|(?P<float>[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]+)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)"
+)
+_VALUES: dict[str, Callable[[str], Any]] = {
+    "null": lambda _: None,
+    "bool": lambda text: text.lower() == "true",
+    "int": int,
+    "float": float,
 }
-
-
-class _Loader(yaml.CSafeLoader):
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012 (PyYAML's own way to start afresh)
-
-    def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.tag != f"{_TAG}merge":
-                # Once merged, a mapping rightly has keys twice, and it is flattened again where it is reused.
-                if key.value in seen and not hasattr(node, "is_flat"):
-                    raise Invalid(f'line {key.start_mark.line + 1}: the key "{key.value}" is given twice')
-                seen.add(key.value)
-                key.tag = f"{_TAG}str"
-        vars(node)["is_flat"] = True
-        super().flatten_mapping(node)
-
-
-class _Dumper(yaml.CSafeDumper):
-    """It quotes whatever either YAML 1.1 or the loader above would not read as text."""
-
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-
-for _kind, _pattern in _SCALARS.items():
-    for _each in (_Loader, _Dumper):
-        _each.add_implicit_resolver(_TAG + _kind, re.compile(rf"(?:{_pattern})\Z"), None)
-
-
-def _represent(dumper: _Dumper, text: str) -> yaml.ScalarNode:
-    # Only in double quotes does an escape stand for an unprintable character.
-    style = '"' if not text.replace("\n", "").isprintable() else "|" if "\n" in text else None
-    return dumper.represent_scalar(f"{_TAG}str", text, style)
-
-
-_Dumper.add_representer(str, _represent)
+_STARTS = yaml.MappingStartEvent, yaml.SequenceStartEvent
+_YAML_1_1: Any = yaml.resolver.Resolver()
 
 
 def is_json(path: Path) -> bool:
@@ -97,49 +67,104 @@ def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 def from_yaml(text: str) -> list[Any]:
     """Each of its documents."""
     try:
-        _check_events(text)
-        return list(yaml.load_all(text, _Loader))
+        return _Reader(text).documents()
     except yaml.MarkedYAMLError as error:
         raise Invalid(_placed(error, text)) from None
     except (yaml.YAMLError, ValueError) as error:
         raise Invalid(str(error).partition("\n")[0]) from None
-    except KeyError, AttributeError:
-        raise Invalid("a value does not fit its !! tag") from None
 
 
-def _check_events(text: str) -> None:
-    """Before anything is built, since libyaml builds by recursion."""
-    lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", text) if re.search(r"[ \t]#\w", text) else None
-    opened, sizes, values, repeated = list[tuple[str | None, int]](), dict[str | None, int](), 0, 0
-    for event in yaml.parse(text, _Loader):
-        values += 1
-        _check_whole(event, lines)
-        if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, values))
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = opened.pop()
-            sizes[anchor] = values - start
-        elif isinstance(event, yaml.AliasEvent):
-            values, repeated = values + sizes.get(event.anchor, 0), repeated + sizes.get(event.anchor, 0)
-        if len(opened) > MAX_DEPTH:
+class _Reader:
+    """Builds values from libyaml's events. PyYAML's own way takes three passes, and has no limits."""
+
+    def __init__(self, text: str) -> None:
+        self._next: Callable[[], Any] = yaml.CSafeLoader(text).get_event
+        self._lines = re.split("\r\n|[\r\n\x85\u2028\u2029]", text) if re.search(r"[ \t]#\w", text) else []
+        self._anchors: dict[str, tuple[Any, int]] = {}
+        """Each value, and how many values it holds."""
+        self._count = self._repeated = 0
+
+    def documents(self) -> list[Any]:
+        found = []
+        while event := self._next():
+            if type(event) is yaml.DocumentStartEvent:
+                self._anchors = {}
+                found.append(self._value(self._next(), 0))
+        return found
+
+    def _value(self, event: Any, depth: int) -> Any:
+        kind, start = type(event), self._count
+        if kind is yaml.AliasEvent:
+            return self._aliased(event)
+        self._count += 1
+        if event.tag:
+            _check_tag(event)
+        if kind is yaml.ScalarEvent:
+            value = self._scalar(event)
+        elif depth >= MAX_DEPTH:
             raise Invalid(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
-        if repeated > MAX_REPEATED:
+        elif kind is yaml.MappingStartEvent:
+            value = self._mapping(depth + 1)
+        else:
+            value = []
+            while type(item := self._next()) is not yaml.SequenceEndEvent:
+                value.append(self._value(item, depth + 1))
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._count - start
+        return value
+
+    def _scalar(self, event: Any) -> Any:
+        text, tag = event.value, event.tag and event.tag.removeprefix(_TAG)
+        if tag == "str" or (event.style and not tag):
+            return text
+        if self._lines and " " in text:
+            end = event.end_mark
+            if end.line < len(self._lines) and re.match(r"[ \t]+#\w", self._lines[end.line][end.column :]):
+                mend = "put the value in quotes, or a space after the # of a comment"
+                raise Invalid(f"line {end.line + 1}: YAML drops the text from # on; {mend}")
+        kind = (found := _PLAIN.fullmatch(text)) and found.lastgroup
+        if tag and tag != kind and (tag, kind) != ("float", "int"):
+            raise _at(event, "a value does not fit its !! tag")
+        return _VALUES[tag or kind](text) if kind else text
+
+    def _mapping(self, depth: int) -> dict[str, Any]:
+        own, merged = dict[str, Any](), dict[str, Any]()
+        while type(event := self._next()) is not yaml.MappingEndEvent:
+            is_text = type(event) is yaml.ScalarEvent
+            key = event.value if is_text and not (event.anchor or event.tag) else self._value(event, depth)
+            value = self._value(self._next(), depth)
+            if not isinstance(key, str):
+                raise _at(event, "a key must be text; put a value that begins with { or [ in quotes")
+            if key == "<<" and is_text and not event.style:
+                for each in value if isinstance(value, list) else [value]:
+                    if not isinstance(each, dict):
+                        raise _at(event, "<< takes a mapping, or a list of them")
+                    merged = each | merged
+            elif key in own:
+                raise _at(event, f'the key "{key}" is given twice')
+            else:
+                own[key] = value
+        return merged | own if merged else own
+
+    def _aliased(self, event: Any) -> Any:
+        if event.anchor not in self._anchors:
+            raise _at(event, "no value before it has this anchor (if * is text, put the value in quotes)")
+        value, size = self._anchors[event.anchor]
+        self._count, self._repeated = self._count + size, self._repeated + size
+        if self._repeated > MAX_REPEATED:
             raise Invalid(f"its aliases stand for more than the limit of {MAX_REPEATED:,} values")
+        return value
 
 
-def _check_whole(event: Any, lines: list[str] | None) -> None:
-    """Refuse a value of which YAML would silently drop a part."""
-    if getattr(event, "tag", None) == "!":
-        raise Invalid(
-            f"line {event.start_mark.line + 1}: YAML drops a ! before a value; put the value in quotes"
-        )
-    if lines and isinstance(event, yaml.ScalarEvent) and not event.style and " " in event.value:
-        end: Any = event.end_mark
-        if end.line < len(lines) and re.match(r"[ \t]+#\w", lines[end.line][end.column :]):
-            raise Invalid(
-                f"line {end.line + 1}: YAML drops the text from # on; "
-                "put the value in quotes, or a space after the # of a comment"
-            )
+def _check_tag(event: Any) -> None:
+    if event.tag == "!":
+        raise _at(event, "YAML drops a ! before a value; put the value in quotes")
+    if not (event.tag.startswith(_TAG) and event.tag.removeprefix(_TAG) in (*_VALUES, "str", "map", "seq")):
+        raise _at(event, "not valid YAML: the tag that ! begins is unknown (put the value in quotes)")
+
+
+def _at(event: Any, cause: str) -> Invalid:
+    return Invalid(f"line {event.start_mark.line + 1}: {cause}")
 
 
 def _placed(error: yaml.MarkedYAMLError, text: str) -> str:
@@ -158,4 +183,43 @@ def to_json(value: Any) -> str:
 
 
 def to_yaml(value: Any) -> str:
-    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1_000_000)
+    text = io.StringIO()
+    emit: Callable[[yaml.Event], None] = yaml.CSafeDumper(text, allow_unicode=True, width=1_000_000).emit
+    mapping, sequence = (kind(None, None, True, flow_style=False) for kind in _STARTS)
+    mapping_end, sequence_end = yaml.MappingEndEvent(), yaml.SequenceEndEvent()
+
+    def write(each: Any) -> None:
+        if isinstance(each, dict):
+            emit(mapping)
+            for key, item in each.items():
+                emit(_scalar_event(key))
+                write(item)
+            emit(mapping_end)
+        elif isinstance(each, list | tuple):
+            emit(sequence)
+            for item in each:
+                write(item)
+            emit(sequence_end)
+        else:
+            emit(_scalar_event(each))
+
+    emit(yaml.StreamStartEvent())
+    emit(yaml.DocumentStartEvent())
+    write(value)
+    emit(yaml.DocumentEndEvent())
+    emit(yaml.StreamEndEvent())
+    return text.getvalue()
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _scalar_event(value: Any) -> yaml.ScalarEvent:
+    if not isinstance(value, str):
+        return yaml.ScalarEvent(None, None, (True, False), json.dumps(value))
+    # Quoted is whatever either YAML 1.1 or the reader above would not take for text.
+    is_text = (
+        not _PLAIN.fullmatch(value)
+        and _YAML_1_1.resolve(yaml.ScalarNode, value, (True, False)) == f"{_TAG}str"
+    )
+    # Only in double quotes does an escape stand for an unprintable character.
+    style = '"' if not value.replace("\n", "").isprintable() else "|" if "\n" in value else None
+    return yaml.ScalarEvent(None, None, (is_text, True), value, style=style)

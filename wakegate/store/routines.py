@@ -252,8 +252,12 @@ DEFINITION = (
 )
 
 
-def _values(row: RoutineRow) -> list[Any]:
-    return [getattr(row, name) for name in DEFINITION]
+_values = attrgetter(*DEFINITION)
+
+
+def is_same_definition(one: RoutineRow, other: RoutineRow) -> bool:
+    """To the letter."""
+    return bool(_values(one) == _values(other))
 
 
 def create(tx: Tx, rows: Sequence[RoutineRow]) -> None:

@@ -122,7 +122,10 @@ def plan(tx: Tx, bundle: Bundle, *, replace_state: bool) -> Plan:
         except Invalid as error:
             planned.problems.append(Problem(subject=subject, cause=str(error)))
             continue
-        planned.note("routine", name, routine_record(before) if before else None, routine_record(row))
+        if before and routines.is_same_definition(before, row):
+            planned.changes.append(Change(kind="routine", name=name, action="unchanged", differences=[]))
+        else:
+            planned.note("routine", name, routine_record(before) if before else None, routine_record(row))
         planned.warnings += [
             Problem(subject=subject, cause=cause)
             for cause in (*_kept(definition, row), *cautions(row, tx.now))
@@ -211,7 +214,7 @@ def apply(
     """
     if (prune or set_name is not None) and not (set_name and set_name.isprintable() and len(set_name) <= 255):
         raise Invalid("--prune and --set need the name of a set, as in --set support")
-    planned, unchecked = _checked(app, bundle, replace_state, progress)
+    planned, unchecked = _checked(app, bundle, replace_state, progress, only_changed=True)
     planned.set_name = set_name
     if prune and set_name:
         kept = {row.id for row in planned.rows.values()}
@@ -256,20 +259,38 @@ def validate_bundle(app: App, bundle: Bundle, progress: Progress = unwatched) ->
     return Validation(ok=not problems, problems=problems, warnings=planned.warnings, **counts)
 
 
-def _checked(app: App, bundle: Bundle, replace_state: bool, progress: Progress) -> tuple[Plan, list[Problem]]:
+def _checked(
+    app: App, bundle: Bundle, replace_state: bool, progress: Progress, *, only_changed: bool = False
+) -> tuple[Plan, list[Problem]]:
     """The plan with all its problems, and the routines whose sources could not be asked."""
     with app.store.read(seconds=0) as tx:
         planned = plan(tx, bundle, replace_state=replace_state)
     with assuming_prompts(bundle):
         planned.problems += [*prompt_problems(app, bundle.prompts), *_unstorable(bundle)]
-        unchecked = _check_routines(app, planned, tx.now, progress)
+        known = _in_service(planned) if only_changed else ()
+        rows = [row for name, row in planned.rows.items() if name not in known]
+        unchecked = _check_routines(app, planned, rows, tx.now, progress)
     planned.problems += _shared_workstreams(planned)
     return planned, unchecked
 
 
-def _check_routines(app: App, planned: Plan, now: datetime, progress: Progress) -> list[Problem]:
+def _in_service(planned: Plan) -> set[str]:
+    """The routines that a daemon runs without fault, just as the files have them and all that they use."""
+    if planned.names("user", "update") or planned.names("prompt", "update"):
+        return set()
+    same = {name: planned.rows[name] for name in planned.names("routine", "unchanged")}
+    return {
+        n
+        for n, row in same.items()
+        if row.revision == row.accepted_revision and not (row.hold or row.check_error)
+    }
+
+
+def _check_routines(
+    app: App, planned: Plan, given: list[RoutineRow], now: datetime, progress: Progress
+) -> list[Problem]:
     # An inactive owner holds a routine, but is no fault in its definition.
-    rows, unchecked = [row._replace(owner_is_active=True) for row in planned.rows.values()], list[Problem]()
+    rows, unchecked = [row._replace(owner_is_active=True) for row in given], list[Problem]()
     for start in range(0, len(rows), BATCH):
         progress(start, len(rows))
         for row, fault in faults_of(app, rows[start : start + BATCH], now):
