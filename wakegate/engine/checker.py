@@ -104,11 +104,17 @@ class Checker:
         self, tx: Tx, room: int, avoid: list[str], only_keys_by: datetime | None
     ) -> tuple[list[Check], list[Check]]:
         """Also a dry check of each routine that the keys are of, by which that is validated."""
-        lease, seconds, parents = self._replica.new_lease(), self._replica.settings.lease_seconds, []
+        lease, seconds, parents = (
+            self._replica.new_lease(),
+            self._replica.settings.lease_seconds,
+            list[Check](),
+        )
         checks = [] if only_keys_by else leases.claim_due(tx, lease, seconds, room, avoid)
         asked = signals.routines_asked(tx, [check.id for check in checks])
         for check in checks if asked else ():
             check.asked_by = asked.get(check.id, ())
+        if not self._replica.has_keys:
+            return checks, parents
         for row, some in keys.claim(tx, lease, seconds, room - len(checks), avoid, only_keys_by or tx.now):
             checks += some
             parents.append(Check.dry(row, tx.now))
@@ -179,6 +185,7 @@ class Checker:
             written, refusals = await replica.reading(entities, _split, replica.app, check)
         self._refusals.add(refusals)
         self._recorded(written)
+        replica.has_keys = True
         replica.wakeups.check.set()
         return written.locked
 

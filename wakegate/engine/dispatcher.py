@@ -83,7 +83,8 @@ class Dispatcher:
             _Queue(each, each, settings.max_concurrent_wakes) for each in runs.targets_with_work(tx, targets)
         ]
         ready += (
-            _Queue(row.id, target_key(row.target_type, row.target_id), most) for row, most in keys.queues(tx)
+            _Queue(row.id, target_key(row.target_type, row.target_id), most)
+            for row, most in (keys.queues(tx) if self._replica.has_keys else ())
         )
         ready = sorted((each for each in ready if each.target in targets), key=lambda each: busy[each.target])
         for sharing in (True, False):

@@ -85,6 +85,8 @@ class Replica:
         self.routines = Leases()
         self.runs = Leases()
         self.is_stopping = False
+        self.has_keys = True
+        """False while no routine is known to have any, which spares each claim a statement."""
         self._left: dict[str, float] = {}
         self._threads = ThreadPoolExecutor(64, "task")
         self._readers: dict[frozenset[str], ThreadPoolExecutor] = {}

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import structlog
 from apscheduler.schedulers.asyncio import AsyncIOScheduler
@@ -21,7 +22,7 @@ from wakegate.engine.intake import Intake
 from wakegate.engine.loops import Supervisor, Wakeup
 from wakegate.engine.poller import Poller
 from wakegate.engine.replica import LASTING_SECONDS, Replica
-from wakegate.gate.learned import REFRESH_SECONDS
+from wakegate.gate.learned import REFRESH_SECONDS, Learner
 from wakegate.model.errors import Invalid, Unavailable
 from wakegate.settings.root import Settings
 from wakegate.store import (
@@ -127,6 +128,7 @@ class Daemon:
             self._clock_wakeup.set()
         self._latest = seen.now
         telemetry.LAST_SWEEP.set_to_current_time()
+        self.replica.has_keys = bool(seen.keyed_at)
         keyed = await self.replica.store.fetch(keys.due) if seen.keyed_at else []
         for wakeup, moments in (
             (
@@ -161,8 +163,8 @@ class Daemon:
                 lambda: free_stranded(self.app, self.replica.id),
                 MAINTENANCE_SECONDS,
             ),
-            "load classifiers": (lambda: self.app.gate.learner.refresh(), REFRESH_SECONDS),
-            "refit": (lambda: self.app.gate.learner.refit(), REFRESH_SECONDS),
+            "load classifiers": (partial(self._learn, Learner.refresh), REFRESH_SECONDS),
+            "refit": (partial(self._learn, Learner.refit), REFRESH_SECONDS),
             "prune watches": (lambda: self.app.tracker.maintain(), MAINTENANCE_SECONDS),
             "prune": (
                 lambda: prune(self.app, self.replica.id),
@@ -173,6 +175,10 @@ class Daemon:
             self._scheduler.add_job(
                 self._do, "interval", (name, job), id=name, seconds=seconds, replace_existing=True
             )
+
+    def _learn(self, step: Callable[[Learner], None]) -> None:
+        if self.replica.has_keys:
+            step(self.app.gate.learner)
 
     async def _do(self, name: str, job: Callable[[], None]) -> None:
         try:

@@ -129,6 +129,8 @@ def left_out(cause: str) -> str:
 
 def read_reply(body: bytes, now: datetime, zone: ZoneInfo) -> ReadReply:
     """Minutes become times in `wake_at` and `check_at`. `zone` is for times that have no offset."""
+    if not body:
+        return ReadReply()
     if len(body) > MAX_REPLY_BYTES:
         return ReadReply(faults=("the reply is larger than the limit of 1 MiB, and was not read",))
     given, faults = _keys_in(body.decode("utf-8-sig", errors="replace").strip())

@@ -5,7 +5,7 @@ import re
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -37,6 +37,27 @@ SELECT clock_timestamp(), set_config('search_path', '{SCHEMA}', true), set_confi
 """
 
 
+class Plans:
+    """Planning takes most of a small statement's time, so direct connections prepare their statements.
+
+    A plan that was made for a nearly empty table would be slow in a burst, and PostgreSQL replaces it only
+    at the next ANALYZE. So after a large batch, every connection plans anew.
+    """
+
+    FEW_ROWS = 200
+
+    def __init__(self) -> None:
+        self._generation = object()
+
+    def outdate(self) -> None:
+        self._generation = object()
+
+    def renew(self, conn: Connection) -> None:
+        if conn.info.get("prepares") not in (None, self._generation):
+            conn.info["prepares"] = self._generation
+            conn.exec_driver_sql("DISCARD PLANS")
+
+
 @dataclass(frozen=True, slots=True)
 class Tx:
     """A transaction, and the time at its start by the clock that replicas share."""
@@ -44,9 +65,15 @@ class Tx:
     conn: Connection
     now: datetime
     dialect: Dialect
+    plans: Plans | None = None
 
     def run(self, statement: sa.Executable, **values: Any) -> sa.CursorResult[*tuple[Any, ...]]:
         """Execute with named parameters, of which `now` is always one."""
+        given = values.get("rows", values.get("ids"))
+        if self.plans and isinstance(given, Sized) and len(given) > Plans.FEW_ROWS:
+            self.plans.outdate()
+        if self.plans:
+            self.plans.renew(self.conn)
         return self.conn.execute(statement, {"now": self.now, **values})
 
     def try_turn(self, name: str) -> bool:
@@ -63,7 +90,7 @@ class Store:
         self.is_server = self.dialect.is_server
         with naming_bad_options():
             self.engine = _postgres(self.url, pool_size) if self.is_server else _sqlite(self.url)
-        self._idle_seconds = idle_seconds
+        self._idle_seconds, self._plans = idle_seconds, Plans()
         self._threads = ThreadPoolExecutor(THREADS, "store")
         # SQLite has one writer, and its own waiting is by sleeping: a lock here hands over at once.
         self._writer: AbstractContextManager[Any] = nullcontext() if self.is_server else threading.RLock()
@@ -123,7 +150,7 @@ class Store:
             return Tx(conn, now.replace(microsecond=now.microsecond // 1000 * 1000), self.dialect)
         bounds = {"statement": seconds, "lock": seconds and 5, "idle": seconds and self._idle_seconds}
         found = conn.exec_driver_sql(_PREPARE, {name: str(int(each * 1000)) for name, each in bounds.items()})
-        return Tx(conn, found.scalar_one().astimezone(UTC), self.dialect)
+        return Tx(conn, found.scalar_one().astimezone(UTC), self.dialect, self._plans)
 
 
 def announce(tx: Tx) -> None:
@@ -210,7 +237,12 @@ def _postgres(url: URL, size: int) -> sa.Engine:
     )
 
     @sa.event.listens_for(engine, "connect")
-    def load_as_text(connection: Any, _: Any) -> None:
+    def configure(connection: Any, record: Any) -> None:
+        # A pooler gives a process id of its own, and may not keep prepared statements.
+        [(process,)] = connection.execute("SELECT pg_backend_pid()")
+        connection.commit()
+        if process == connection.info.backend_pid:
+            connection.prepare_threshold, connection.prepared_max, record.info["prepares"] = 2, 200, True
         for name in ("uuid", "jsonb"):
             connection.adapters.register_loader(name, TextLoader)
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import asdict, astuple, dataclass, fields
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+from functools import cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,9 +11,10 @@ import sqlalchemy as sa
 from wakegate.model.reply import Usage
 from wakegate.model.routine import Routine
 from wakegate.store.database import Tx
-from wakegate.store.dialect import ID, TIME, insert_batch
+from wakegate.store.dialect import ID, TIME, Dialect, insert_batch
 from wakegate.store.tables import FLOAT, INTEGER, TEXT, table
 
+_EVER = datetime(1970, 1, 1, tzinfo=UTC)
 WINDOW = timedelta(days=1)
 STARTED = "started"
 """The result of a call that is under way, or whose replica died."""
@@ -106,7 +108,7 @@ def over_budget(
         if (limits := routine.config.limits).max_tokens_per_day is not None
         or limits.max_cost_per_day is not None
     }
-    spent = _spent_by(tx, c.routine_id, limited, _recent(tx))
+    spent = _spent_by(tx, "routine_id", limited, tx.now - WINDOW)
     for routine_id, limits in limited.items():
         read, written, cost = spent.get(routine_id, (0, 0, 0.0))
         own = c.routine_id == routine_id
@@ -148,7 +150,7 @@ def room_is_taken(tx: Tx, max_cost_per_day: float, longest: timedelta) -> bool:
 
 def spent_by_runs(tx: Tx, run_ids: Collection[str]) -> dict[str, tuple[int, int, float]]:
     """Input tokens, output tokens and dollars, for those of the runs that made calls."""
-    return _spent_by(tx, c.run_id, run_ids, sa.true())
+    return _spent_by(tx, "run_id", run_ids)
 
 
 def prune(tx: Tx, before: datetime, limit: int) -> int:
@@ -162,13 +164,18 @@ def _recent(tx: Tx) -> sa.ColumnElement[bool]:
 
 
 def _spent_by(
-    tx: Tx, column: sa.ColumnElement[str], ids: Collection[str], condition: sa.ColumnElement[bool]
+    tx: Tx, name: str, ids: Collection[str], since: datetime = _EVER
 ) -> dict[str, tuple[int, int, float]]:
-    if not ids:
-        return {}
-    sums = (sa.func.sum(each) for each in (c.input_tokens, c.output_tokens, c.cost_usd))
-    found = sa.select(column, *sums).where(tx.dialect.among(column), condition).group_by(column)
-    return {key: (int(read), int(wrote), cost or 0.0) for key, read, wrote, cost in tx.run(found, ids=ids)}
+    found = tx.run(_sums_by(tx.dialect, name), ids=ids, since=since) if ids else ()
+    return {key: (int(read), int(wrote), cost or 0.0) for key, read, wrote, cost in found}
+
+
+@cache
+def _sums_by(dialect: Dialect, name: str) -> sa.Executable:
+    sums = sa.select(c[name], *(sa.func.sum(each) for each in (c.input_tokens, c.output_tokens, c.cost_usd)))
+    return sums.where(dialect.among(c[name]), c.called_at > sa.bindparam("since", type_=TIME)).group_by(
+        c[name]
+    )
 
 
 def _room_at(tx: Tx, amount: sa.ColumnElement[Any], limit: float, whose: sa.ColumnElement[bool]) -> datetime:
@@ -184,5 +191,5 @@ def _room_at(tx: Tx, amount: sa.ColumnElement[Any], limit: float, whose: sa.Colu
 def _spenders(tx: Tx, routines: list[Routine]) -> list[str]:
     """All but the actions that cost nothing: a spent cap should not stop a page to whoever is on call."""
     plain = {r.id for r in routines if r.target_type == "Action" and not r.config.wake_gate.uses_models}
-    paid = {key for key, (_, _, cost) in _spent_by(tx, c.routine_id, plain, _recent(tx)).items() if cost}
+    paid = {key for key, (_, _, cost) in _spent_by(tx, "routine_id", plain, tx.now - WINDOW).items() if cost}
     return [routine.id for routine in routines if routine.id not in plain or routine.id in paid]
