@@ -5,27 +5,50 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import entities, figures, fronts, keys, learning, overheads, reaction, sweeps, tokens, wide
+from benchmarks import (
+    commands,
+    entities,
+    figures,
+    fronts,
+    keys,
+    learning,
+    overheads,
+    polls,
+    reaction,
+    sweeps,
+    tokens,
+    wide,
+)
 from benchmarks.rig import Rig
 
 STANDARD = (
     sweeps.gates,
-    sweeps.no_index,
     sweeps.bulk,
     sweeps.wakes,
     reaction.reaction,
+    polls.polls,
+    wide.policies,
     keys.keys,
     entities.webhooks,
     entities.api,
+    commands.commands,
     overheads.idle,
-    sweeps.scale,
     overheads.writers,
     overheads.start,
-    tokens.tokens,
 )
 WORKLOADS = {
     each.__name__: each
-    for each in (*STANDARD, wide.shapes, wide.places, fronts.fronts, learning.learning, learning.refit)
+    for each in (
+        *STANDARD,
+        sweeps.no_index,
+        sweeps.scale,
+        tokens.tokens,
+        wide.shapes,
+        wide.places,
+        fronts.fronts,
+        learning.learning,
+        learning.refit,
+    )
 }
 
 

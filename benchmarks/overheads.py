@@ -11,7 +11,7 @@ from benchmarks.figures import Figure
 from benchmarks.rig import Data
 from tests.support.postgres import program
 
-IDLE_SECONDS = 20
+IDLE_SECONDS = 10
 
 
 def cpu_seconds(process):
@@ -98,6 +98,14 @@ def writers(rig):
             for clients in (1, 4):
                 for site in (plain, captured):
                     rates[clients, site].append(_commits_a_second(site, data, clients))
+        for _ in range(rig.rounds):
+            for site in (plain, captured):
+                site.vacuum("tasks")
+                started = time.monotonic()
+                site.sql("UPDATE tasks SET priority = priority + 1 WHERE id <= 100000")
+                rates["bulk", site].append(time.monotonic() - started)
+    ours, without = rates["bulk", captured], rates["bulk", plain]
+    yield Figure("writers, an UPDATE of 100,000 rows", "s", ours, 2, without, "no triggers", at_most=True)
     for clients in (1, 4):
         ours, without = rates[clients, captured], rates[clients, plain]
         yield Figure(f"writers, {clients} at a time", "commits/s", ours, 0.85, without, "no triggers")

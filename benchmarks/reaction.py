@@ -26,7 +26,7 @@ SIGNAL = """
 """
 
 
-def _milliseconds(rig, url, data, statement, count, pause):
+def milliseconds(rig, url, data, statement, count, pause, woken=None):
     delays = []
     with psycopg.connect(url) as connection:
         for _ in range(count):
@@ -35,7 +35,7 @@ def _milliseconds(rig, url, data, statement, count, pause):
             committing = time.time()
             connection.commit()
             [(received, name)] = rig.sink.take(1)
-            assert name == str(owner)
+            assert name == (woken or str(owner))
             delays.append(1000 * (received - committing))
     return delays
 
@@ -67,11 +67,11 @@ def reaction(rig):
         site.warm_up()
         for _ in range(rig.rounds):
             for kind, statement in (("change", CHANGE), ("signal", SIGNAL)):
-                ours[kind].append(_milliseconds(rig, site.url, data, statement, 100, (0.05, 0.15)))
+                ours[kind].append(milliseconds(rig, site.url, data, statement, 100, (0.05, 0.15)))
             with _dagster(rig, url):
-                theirs += _milliseconds(rig, url, data, CHANGE, 3, (0, 5))
+                theirs += milliseconds(rig, url, data, CHANGE, 3, (0, 5))
     for kind, rounds in ours.items():
-        yield Figure(f"reaction to a {kind}, p50", "ms", [median(each) for each in rounds], 25, at_most=True)
+        yield Figure(f"reaction to a {kind}, p50", "ms", [median(each) for each in rounds], 15, at_most=True)
         slowest = quantiles([delay for each in rounds for delay in each], n=100)[-1]
         yield Figure(f"reaction to a {kind}, p99", "ms", [slowest], 100, at_most=True)
     medians = [median(each) for each in ours["change"]]

@@ -52,20 +52,16 @@ def _beside_peers(rig, label, targets, jobs, without=()):
                     peers[load][peer].append(peer_checks_a_second(rig, peer, url, data, changes, count))
     for (load, mode), rates in ours.items():
         yield Figure(f"{label}{load}, {mode}", "checks/s", rates, targets[load, mode], **fastest(peers[load]))
-    for load, by_peer in peers.items():
-        for peer, rates in by_peer.items():
-            if peer != fastest(by_peer)["baseline_name"]:
-                yield Figure(f"{label}{load}: {peer} instead", "checks/s", rates)
 
 
 def gates(rig):
     targets = {
-        ("quiet", "watermark"): 8,
-        ("quiet", "capture"): 8,
-        ("busy", "watermark"): 3,
-        ("busy", "capture"): 6,
+        ("quiet", "watermark"): 12,
+        ("quiet", "capture"): 12,
+        ("busy", "watermark"): 6,
+        ("busy", "capture"): 10,
     }
-    return _beside_peers(rig, "", targets, {"PgQueuer": 10_000, "APScheduler": 2000})
+    return _beside_peers(rig, "", targets, {"PgQueuer": 10_000})
 
 
 def no_index(rig):
@@ -74,7 +70,7 @@ def no_index(rig):
         ("no index on owner_id, ", ["tasks_owner"], 5000),
         ("neither index, ", ["tasks_owner", "tasks_updated"], 60),
     ):
-        yield from _beside_peers(rig, label, defaultdict(lambda: 100), {"PgQueuer": jobs}, without)
+        yield from _beside_peers(rig, label, defaultdict(lambda: None), {"PgQueuer": jobs}, without)
 
 
 def scale(rig):
@@ -125,18 +121,17 @@ def bulk(rig):
 
 
 def wakes(rig):
-    # PgQueuer's cron slows down as its jobs grow in number, so a smaller burst is shown as well.
-    for count, target in ((10_000, 2), (2000, None)):
-        ours, peers = [], defaultdict(list)
+    for count in (10_000, 2000):
+        ours, theirs = [], []
         with rig.wakegate(Data(1000, 10)) as site:
             site.add_many(range(count), lambda k: {})
             site.start()
             site.taken_in()
             for _ in range(rig.rounds):
                 ours.append(count / site.sweep(range(count), until_delivered=True))
-                for peer, jobs in (("PgQueuer", count), ("APScheduler", 2000)):
-                    peers[peer].append(rig.peer(peer, "cron", site.url, jobs))
-                    rig.sink.expect(range(jobs))
+                # PgQueuer's cron slows down as its jobs grow in number, so it always has the smaller burst.
+                theirs.append(rig.peer("PgQueuer", "cron", site.url, 2000))
+                rig.sink.expect(range(2000))
             [recorded] = site.sql("SELECT count(*) FROM user_routine_run WHERE status = 'Success'")
             assert recorded["count"] == count * rig.rounds
-        yield Figure(f"wake, {count:,} at once", "wakes/s", ours, target, **fastest(peers))
+        yield Figure(f"wake, {count:,} at once", "wakes/s", ours, 2, theirs, "PgQueuer")

@@ -10,7 +10,7 @@ from benchmarks.distance import Distance
 from benchmarks.figures import Figure
 from benchmarks.installation import FILTER, insert
 from benchmarks.rig import Data
-from benchmarks.sweeps import CHANGES, MODES
+from benchmarks.sweeps import CHANGES, MODES, checks_a_second
 from tests.support.mariadb import MariaDB
 from tests.support.sql import sql
 
@@ -75,14 +75,27 @@ def shapes(rig):
             with rig.wakegate(DATA, capture=mode == "capture") as site:
                 site.sql("CREATE INDEX ON tasks (title)")
                 yield from _measure(rig, f"{label}, {mode}", site, site.url, filters=filters)
-        with rig.wakegate(DATA, capture=mode == "capture") as site:
-            site.sql(_POLICY)
-            owners = [{"id": _user(k), "name": k, "db_role": "member"} for k in range(DATA.owners)]
-            insert(site.url, "app_user", owners)
-            label = f"owners under row-level security, {mode}"
-            yield from _measure(rig, label, site, site.url, columns=lambda k: {"user_id": _user(k)})
     with rig.wakegate(DATA) as site:
         yield from _measure(rig, "a cron and a zone each, watermark", site, site.url, columns=_own_schedule)
+
+
+def policies(rig):
+    """After any write to the table, each owner's watch has a query of its own."""
+    for mode in MODES:
+        with rig.wakegate(DATA, capture=mode == "capture") as site:
+            site.sql(_POLICY)
+            insert(
+                site.url,
+                "app_user",
+                [{"id": _user(k), "name": k, "db_role": "member"} for k in range(DATA.owners)],
+            )
+            site.add_many(range(DATA.owners), columns=lambda k: {"user_id": _user(k)})
+            site.warm_up()
+            rounds = [[checks_a_second(rig, site, DATA, n) for n in (1, 0)] for _ in range(rig.rounds)]
+        written, quiet = map(list, zip(*rounds, strict=True))
+        yield Figure(
+            f"under row-level security, quiet, {mode}", "checks/s", quiet, 5, written, "after a write"
+        )
 
 
 def _user(k):

@@ -1,0 +1,25 @@
+"""A large table without capture, and a routine with `onChange`: how often it is read, and how soon."""
+
+import time
+
+from benchmarks.figures import Figure
+from benchmarks.reaction import CHANGE, milliseconds
+from benchmarks.rig import Data
+
+QUIET_SECONDS = 60
+_ROWS_READ = "SELECT seq_tup_read + idx_tup_fetch AS n FROM pg_stat_user_tables WHERE relname = 'tasks'"
+
+
+def polls(rig):
+    data, config = Data(), {"watchedEntities": [{"entityName": "Tasks"}], "trigger": {"onChange": True}}
+    with rig.wakegate(data) as site:
+        site.add("all", config | {"wakeGate": {"skipIfUnchanged": True}})
+        site.warm_up()
+        time.sleep(12)  # until the passes so far have been counted
+        [before] = site.sql(_ROWS_READ)
+        time.sleep(QUIET_SECONDS)
+        [after] = site.sql(_ROWS_READ)
+        delays = milliseconds(rig, site.url, data, CHANGE, 3 * rig.rounds, (2, 4), woken="all")
+    passes = (after["n"] - before["n"]) / data.rows * 60 / QUIET_SECONDS
+    yield Figure("a quiet table of 1,000,000 rows", "passes a minute", [passes], 2, at_most=True)
+    yield Figure("a change in it, commit to receipt", "s", [each / 1000 for each in delays], 2, at_most=True)
