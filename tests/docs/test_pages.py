@@ -1,5 +1,7 @@
 import re
+import sqlite3
 import tomllib
+from contextlib import closing
 
 import pytest
 
@@ -37,7 +39,7 @@ def test_the_wake_configurations_are_valid(page):
     assert texts and all(read_configuration(text).wake_gate.model_fields_set for text in texts)
 
 
-@pytest.mark.parametrize("page", ["changes", "capture", "entities"])
+@pytest.mark.parametrize("page", ["changes", "capture", "entities", "settings"])
 def test_the_entities_are_valid(page):
     assert Settings.model_validate(tomllib.loads("\n".join(examples(f"docs/{page}.md", "toml")))).entities
 
@@ -56,8 +58,16 @@ def test_the_routine_and_the_signal_of_the_reference_wake_the_agent(pg_install):
     assert wake["signals"][0]["payload"] == {"build": 812}
 
 
-def test_the_routine_of_the_readme_is_accepted(pg_install):
-    pg_install.sql(TICKETS)
-    pg_install.configure(**tomllib.loads(examples("README.md", "toml")[1]))
-    pg_install.sql(*examples("README.md", "sql"))
-    assert "would skip at tier 0" in pg_install.command("explain", "urgent tickets").stdout
+def test_the_table_routine_of_the_readme_wakes_only_for_an_urgent_open_ticket(pg_install):
+    with closing(sqlite3.connect(pg_install.folder / "app.db", autocommit=True)) as app:
+        app.execute(TICKETS)
+        pg_install.configure(**tomllib.loads(examples("README.md", "toml")[1]))
+        (pg_install.folder / "routines.yaml").write_text(examples("README.md", "yaml")[1])
+        pg_install.command("apply", "routines.yaml")
+        assert "would skip at tier 0" in pg_install.command("explain", "urgent tickets").stdout
+        app.execute("INSERT INTO tickets VALUES (1, 'Typo', 'open', 'low'), (2, 'Old', 'closed', 'urgent')")
+        assert "would skip at tier 1" in pg_install.command("explain", "urgent tickets").stdout
+        app.execute("INSERT INTO tickets VALUES (3, 'Down', 'open', 'urgent')")
+    pg_install.command("run", "--once")
+    [wake] = pg_install.receiver.wakes
+    assert wake["deltas"]["Tickets"]["sampleKeys"] == [3, 1]
