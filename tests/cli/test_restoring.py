@@ -24,15 +24,17 @@ def test_an_edit_is_undone_without_setting_back_the_status_or_the_saved_state(cl
 
 def test_a_deleted_routine_comes_back_with_its_revisions_unless_its_name_is_taken(cli):
     first = cli.watching()
+    cli.set(wake_configuration=cli.config() | {"resumeState": {"seen": 2}})
     cli("delete", "routine", "--yes")
-    assert [each["action"] for each in cli.json("revisions", "routine")["items"]] == ["deleted", "created"]
+    created = cli.json("revisions", "routine")["items"][-1]["id"]
     cli.add()
     assert "another routine has that name" in cli.refusal("restore", first)
     cli.set(name="other")
-    restored = cli.json("restore", "routine")
+    restored = cli.json("restore", "routine", "--revision", created)
+    assert cli.config()["resumeState"] == {"seen": 2}
     assert restored["id"] == cli.routine()["id"] != first
     actions = [each["action"] for each in cli.json("revisions", first)["items"]]
-    assert actions == ["restored", "deleted", "created"]
+    assert actions == ["restored", "deleted", "edited", "created"]
     cli.ticket(1)
     cli.make_due("routine")
     assert cli.run_once()[0]["deltas"]["t"]["sampleKeys"] == [1]

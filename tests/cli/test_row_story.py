@@ -155,6 +155,8 @@ def test_an_entry_of_a_feed_has_a_story_also_while_the_feed_is_down(lite):
         key = wake["deltas"]["t"]["sampleKeys"][0]
         states = [story(lite, key.replace("new", each))["state"] for each in ("old", "new", "advert")]
         assert states == ["unchanged", "delivered", "filtered"]
+        assert story(lite, "NEW")["suggestions"] == [{"key": key, "text": "new"}]
+        assert story(lite, "it's not there")["suggestions"] == []
         del web.pages["/"]
         found = story(lite, key)
     assert (found["state"], found["record"]) == ("delivered", None)
@@ -175,6 +177,7 @@ def test_it_shows_only_what_the_owner_may_see(pg):
     assert story(pg, 1)["record"] == {"id": 1, "status": "open"}
     assert "priority" not in json.dumps(story(pg, 1))
     assert story(pg, 2) == story(pg, 3) | {"key": 2}
+    assert [each["rows"] for each in pg.json("explain", "routine")["checksWithChanges"]] == [[]]
     assert "that ann may see" in story(pg, 2)["summary"]
 
 

@@ -149,7 +149,8 @@ def test_markup_stays_text_on_every_page_which_fits_a_phone_and_asks_no_other_ho
     for id in (1, 2):
         site.ticket(id, MARKUP)
         site.check(MARKUP)
-    tabs = (f"routines/{routine}{tab}" for tab in ("", "/runs", "/state", "/revisions", "/why", "/edit"))
+    pages = "", "/runs", "/state", "/revisions", "/why", "/story?row=1", "/delete", "/edit"
+    tabs = (f"routines/{routine}{tab}" for tab in pages)
     runs = (f"runs/{run['id']}" for run in site.runs())
     asked = []
     page.on("request", lambda request: asked.append(request.url))

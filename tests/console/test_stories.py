@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from tests.console.conftest import WATCHING, follow, press, shows
+from tests.console.conftest import WATCHING, follow, on_both_stores, press, shows
 from tests.console.reloading import reloaded
 from tests.support.daemon import TOKEN
 from tests.support.waiting import eventually
@@ -42,6 +42,7 @@ def test_a_refused_row_and_one_outside_the_filter_each_have_their_story(site, pa
     expect(page.get_by_role("alert")).to_contain_text("give the row's key")
 
 
+@on_both_stores
 def test_keys_are_listed_and_a_learned_gate_is_corrected(site, page):
     gate = {"skipIfUnchanged": True, "tier2Decision": {"question": "Is it urgent?"}, "learn": {}}
     site.models.say(0.1)
@@ -104,6 +105,25 @@ def test_entities_show_their_health_and_trouble_is_above_the_fold(site, page):
             expect(cards["News"]).to_contain_text("404")
 
 
+@on_both_stores
+def test_a_table_that_cannot_be_read_and_a_doubt_show_on_its_entity_and_in_a_story(site, page):
+    routine = site.watch()
+    site.ticket(1)
+    site.check()
+    doubt = '[{"kind":"startedOver","detail":"the watch started over, as its log was lost"}]'
+    site.sql("UPDATE watch_change SET doubts = :doubt", doubt=doubt)
+    for path in (f"routines/{routine}/story?row=1", "entities"):
+        page.goto(path)
+        shows(page, "Doubt", "as its log was lost")
+    site.sql("ALTER TABLE tickets RENAME TO away")
+    try:
+        site.make_due()
+        expect(page.get_by_role("region", name="Tickets").locator(".badge")).to_have_text("failing")
+    finally:
+        site.sql("ALTER TABLE away RENAME TO tickets")
+        site.sql("UPDATE watch_change SET doubts = NULL")
+
+
 def test_a_run_has_its_time_on_a_phone(site, page):
     site.add()
     site.check()
@@ -131,18 +151,17 @@ def test_a_name_with_a_dot_or_a_slash_opens_its_own_page_also_through_signing_in
 
 
 def test_an_operators_token_names_their_edits_and_its_revocation_signs_them_out(site, visitor):
-    owner = site.sql("INSERT INTO app_user (name) VALUES ('bob') RETURNING id")[0]["id"]
+    owner = site.sql("INSERT INTO app_user (name) VALUES ('roberta') RETURNING id")[0]["id"]
     routine = site.add(user_id=owner)
     site.sql("UPDATE user_routine SET user_id = NULL")
-    site.sql("DELETE FROM operator_token")
     visitor.goto(f"routines/{routine}/revisions")
     visitor.get_by_label("API token").fill(site.command("token", "create", "--operator", "ann").stdout)
     press(visitor, "Sign in")
     expect(visitor.get_by_role("banner")).to_contain_text("ann")
-    expect(visitor.locator("del")).to_have_text(["- bob"])
+    expect(visitor.locator("del")).to_have_text(["- roberta"])
     follow(visitor, "Undo")
     press(visitor, "Restore")
-    shows(visitor, "Edited by console:ann", "+ bob")
+    shows(visitor, "Edited by console:ann", "+ roberta")
     site.command("token", "revoke", site.sql("SELECT id FROM operator_token")[0]["id"])
     visitor.reload()
     shows(visitor, "Sign in to wakegate")

@@ -41,16 +41,19 @@ def leave(page):
     shows(page, "What routines can watch")
 
 
-def test_a_notice_goes_once_it_is_false(site, page):
+def test_a_notice_goes_once_it_is_false(site, page, request):
     page.goto(f"routines/{site.add()}/state")
     press(page, "Pause")
     shows(page, "Paused. Changes add up")
     address = page.url.partition("?")[0]
+    page.evaluate("addEventListener('pageshow', (event) => { sessionStorage.wasCached = event.persisted })")
     leave(page)
     site.sql("UPDATE user_routine SET status = 'Active'")
     go_back(page)
     expect(page.locator("h1 .badge")).to_have_text("active")
     expect(page.get_by_role("status")).to_have_count(0)
+    is_caching = request.node.callspec.params["browser"] == "cache on"
+    assert (page.evaluate("sessionStorage.wasCached") == "true") == is_caching
     page.goto(f"{address}?done=pause")
     expect(page.get_by_role("status")).to_have_count(0)
 
@@ -81,7 +84,11 @@ def test_retry_is_offered_only_while_it_can_work_and_keeps_the_errors(site, page
     expect(page.locator("dt:text('Attempts') + dd")).to_have_text("3")
 
 
-@pytest.mark.parametrize("price", [None, {"input": 100, "output": 100}], ids=["no price", "a price"])
+@pytest.mark.parametrize(
+    ("browser", "price"),
+    [("cache on", None), ("cache off", {"input": 100, "output": 100})],
+    indirect=["browser"],
+)
 def test_the_models_are_paid_once_and_the_spend_says_what_is_known(site, page, price):
     with reloaded(site, models={"decision": site.models.decision_model(price=price)} if price else None):
         routine = site.watch(gate=ASKING)

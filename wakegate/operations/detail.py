@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from wakegate.engine.app import App
-from wakegate.model.config import read_configuration
+from wakegate.model.config import WakeConfiguration, read_configuration
 from wakegate.model.cron import in_words
 from wakegate.model.errors import Invalid
 from wakegate.model.routine import RoutineRow
@@ -119,16 +119,16 @@ def show(
         day, month = (history.spend(tx, row.id, tx.now - timedelta(days=days)) for days in (1, 30))
     if own.key:
         line = key_line(line, own)
-    saved = state_of(row._replace(wake_configuration=own.saved))
+    saved, config = state_of(row._replace(wake_configuration=own.saved)), _config_of(row)
     return RoutineDetail(
         **dict(line),
         key=own.key and own.key.value,
-        keys=KeyCounts(**counts._asdict()) if counts.keys else None,
+        keys=KeyCounts(**counts._asdict()) if counts.keys or config.for_each else None,
         version=version_of(row),
         definition=Definition.of(row),
         schedule=schedule_in_words(row.schedule_mode, row.cron_expression, row.timezone),
         next_checks=next_checks(own, line.next_check_at, tx.now),
-        watches=_entities_of(row),
+        watches=[each.entity_name for each in config.watched_entities],
         created_at=row.created_at,
         last_woken_at=own.last_woken_at,
         resume_state=saved.get("resumeState"),
@@ -143,11 +143,12 @@ def show(
     )
 
 
-def _entities_of(row: RoutineRow) -> list[str]:
+def _config_of(row: RoutineRow) -> WakeConfiguration:
+    """An empty one in place of one that is invalid."""
     try:
-        return [each.entity_name for each in read_configuration(row.wake_configuration).watched_entities]
+        return read_configuration(row.wake_configuration)
     except Invalid:
-        return []
+        return WakeConfiguration()
 
 
 def schedule_in_words(mode: str, cron: str | None, zone: str) -> str:

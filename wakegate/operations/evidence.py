@@ -16,9 +16,10 @@ from wakegate.model.routine import RoutineRow
 from wakegate.operations.definition import parsed
 from wakegate.operations.history import CheckLine
 from wakegate.operations.results import Result
+from wakegate.store import history, subscriptions
 from wakegate.store.history import Record
 
-ROWS_SHOWN = 5
+CHECKS_SHOWN, ROWS_SHOWN = 3, 5
 _IS_FALSE = "tier1Expression is false: "
 
 
@@ -83,19 +84,38 @@ def columns_named(record: Mapping[str, Any] | None, names: Iterable[str]) -> lis
     return [(name, value) for name, value in (record or {}).items() if name.casefold() in wanted]
 
 
-def seen_check(app: App, routine: RoutineRow, record: Record) -> SeenCheck:
-    evidence = Evidence(record)
-    rows = list(_rows(app, routine, evidence))
-    more = {"rows": rows, "values": evidence.values(), "doubts": evidence.doubts()}
-    return SeenCheck.model_validate(record | more)
+def checks_with_changes(app: App, routine: RoutineRow, key_id: str | None) -> list[SeenCheck]:
+    """The latest. Where the owner's rights narrow what may be read, those from before them have no rows."""
+    with app.store.read() as tx:
+        records = history.checks(
+            tx, routine.id, None, CHECKS_SHOWN, context=True, key_id=key_id, with_changes=True
+        )
+        subscribed = subscriptions.of(tx, [routine.id])[routine.id]
+    role, found = routine.owner_db_role, []
+    for record in records:
+        evidence = Evidence(record)
+        own = {
+            each.watch.entity
+            for each in subscribed
+            if each.saved_at <= evidence.check.checked_at
+            and (each.watch.role, each.watch.spec.user_id) == (role, routine.user_id)
+        }
+        rows = [
+            row
+            for alias, delta in evidence.deltas.items()
+            if (entity := delta.entity_name.casefold()) in own
+            or not (role or entity in app.settings.per_owner_entities)
+            for row in _rows(app, role, evidence, alias)
+        ]
+        more = {"rows": rows, "values": evidence.values(), "doubts": evidence.doubts()}
+        found.append(SeenCheck.model_validate(record | more))
+    return found
 
 
-def _rows(app: App, routine: RoutineRow, evidence: Evidence) -> Iterator[SeenRow]:
-    for alias, delta in evidence.deltas.items():
-        # An entity that has left the settings no longer says which of its columns may be shown.
-        with suppress(Invalid):
-            for row in [each for each in delta.rows() if each.is_listed][:ROWS_SHOWN]:
-                record = row.record and app.tracker.shown(
-                    delta.entity_name, routine.owner_db_role, to_text(row.record)
-                )
-                yield SeenRow(alias=alias, key=row.key, record=record, read=evidence.read_in(alias, record))
+def _rows(app: App, role: str | None, evidence: Evidence, alias: str) -> Iterator[SeenRow]:
+    delta = evidence.deltas[alias]
+    # An entity that has left the settings no longer says which of its columns may be shown.
+    with suppress(Invalid):
+        for row in [each for each in delta.rows() if each.is_listed][:ROWS_SHOWN]:
+            record = row.record and app.tracker.shown(delta.entity_name, role, to_text(row.record))
+            yield SeenRow(alias=alias, key=row.key, record=record, read=evidence.read_in(alias, record))

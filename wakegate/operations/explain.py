@@ -24,7 +24,7 @@ from wakegate.operations import lookup
 from wakegate.operations.definition import Definition
 from wakegate.operations.detail import next_checks
 from wakegate.operations.editing import draft_in
-from wakegate.operations.evidence import SeenCheck, seen_check
+from wakegate.operations.evidence import SeenCheck, checks_with_changes
 from wakegate.operations.history import CheckLine, StepLine
 from wakegate.operations.learning import Learning, learning_of
 from wakegate.operations.listing import key_line, line_in
@@ -74,7 +74,6 @@ def explain(
         line, idle = line_in(tx, row.id), lookup.no_daemon(tx)
         key_id = None if key is None else lookup.key_in(row, key).id
         recent = list(map(CheckLine.model_validate, history.checks(tx, row.id, None, 5, key_id=key_id)))
-        eventful = history.checks(tx, row.id, None, 3, context=True, key_id=key_id, with_changes=True)
         if own := keys.load(tx, [key_id] if key_id else []).get(key_id or ""):
             line = key_line(line, own)
     try:
@@ -93,7 +92,7 @@ def explain(
         said = {"outcome": line.last_outcome, "decided_by_tier": line.last_tier, "reason": line.last_reason}
         last = LastCheck.model_validate(said | {"checked_at": line.last_checked_at})
     more: dict[str, Any] = {"notes": notes, "next_check_at": upcoming, "last_check": last, "checks": recent}
-    more["checks_with_changes"] = [seen_check(app, row, each) for each in eventful]
+    more["checks_with_changes"] = checks_with_changes(app, row, key_id)
     more["learning"] = learning_of(app, row)
     return found.model_copy(update=more | (_first(stop) if stop else {}))
 

@@ -170,7 +170,17 @@ def _wanted(
     before, after = _values(found[0].old_definition), _values(found[0].new_definition)
     if not (wanted := before if undo or number is None else after or before):
         raise Conflict(f'"{subject.name}" began with that revision, so there is nothing earlier to restore')
+    if not subject.stored and (last := _values(revisions.of(tx, subject.id, None, 1)[0].old_definition)):
+        wanted = _with_state_of(last, wanted)
     return subject, found[0], wanted
+
+
+def _with_state_of(last: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+    values, saved = _lasting(wanted) | {"status": last["status"]}, last["wake_configuration"]
+    state = {key: saved[key] for key in STATE if key in saved} if isinstance(saved, dict) else {}
+    if state and isinstance(config := values["wake_configuration"], dict | None):
+        values["wake_configuration"] = (config or {}) | state
+    return values
 
 
 def _deletion(last: Revision) -> Deletion:

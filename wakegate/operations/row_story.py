@@ -23,6 +23,7 @@ from wakegate.operations.listing import RoutineLine, key_line, line_in
 from wakegate.operations.results import Named, Note, Result
 from wakegate.operations.row_events import Fate, RowEvent, RowPast
 from wakegate.operations.row_keys import check_typed, spellings
+from wakegate.operations.row_search import Suggestion, rows_like
 from wakegate.settings.root import named
 from wakegate.store import keys
 from wakegate.store.routines import Scope
@@ -48,6 +49,7 @@ class WatchStory(Result):
     began_at: datetime | None = Field(description="When the watch began, or was last edited.")
     events: list[RowEvent] = Field(description="Its latest changes, newest first.")
     caveats: list[str] = Field(description="What could not be known.")
+    suggestions: list[Suggestion] = Field(description="If no row has the key: some that hold its words.")
 
 
 class RowStory(Result):
@@ -70,6 +72,7 @@ class _Present:
     is_inside: bool = False
     filter: list[FilterPart] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
+    suggestions: list[Suggestion] = field(default_factory=list)
 
 
 def row_story(
@@ -138,6 +141,7 @@ def _present(app: App, routine: Routine, watched: WatchedEntity, typed: str, sco
     except SourceError as error:
         found.caveats.append(f"The row cannot be read now: {error}")
     if not found.record:
+        found.suggestions = rows_like(app, entity, typed) if found.is_read and not found.is_confined else []
         return found
     parts = parts_of(watched.extra_filter, entity.filter_dialect)
     answers = [found.is_inside] * len(parts)
@@ -200,6 +204,7 @@ def _story(
         began_at=past.began_at,
         events=events,
         caveats=caveats,
+        suggestions=now.suggestions if state == "missing" else [],
     )
 
 

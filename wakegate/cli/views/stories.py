@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from wakegate.cli import terminal
 from wakegate.cli.terminal import Cell, clock, coloured, label, pairs, value, when
 from wakegate.operations.row_events import RowEvent
+from wakegate.operations.row_keys import as_typed
 from wakegate.operations.row_story import RowStory, WatchStory
 
 
@@ -25,6 +26,11 @@ def _watch(watch: WatchStory, found: RowStory) -> None:
     terminal.notes(found.notes)
     for caveat in watch.caveats:
         terminal.say(("! ", "yellow"), caveat)
+    if watch.suggestions:
+        terminal.heading("Rows with these words, by key")
+        terminal.fields(
+            ((as_typed(each.key), label(each.text or "no text")) for each in watch.suggestions), 2
+        )
     if watch.filter:
         terminal.heading("The filter")
         for part in watch.filter:

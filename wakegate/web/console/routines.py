@@ -8,6 +8,7 @@ from wakegate.model.errors import Invalid
 from wakegate.operations import control, history, revisions
 from wakegate.operations.detail import show
 from wakegate.operations.listing import State, list_routines
+from wakegate.operations.row_search import is_searchable
 from wakegate.web.console.context import RequestContext, SignedIn
 
 PAGE = 50
@@ -93,4 +94,5 @@ def tab(
     """One of a routine's pages, in the frame that they share. With `key`, it is about that key alone."""
     routine = show(ctx.app, reference, key=key, recent=1)
     frame = {"routine": routine, "home": f"routines/{routine.id}", "tab": name, "key": key, "row": ""}
+    frame["is_searchable"] = any(is_searchable(ctx.app, each) for each in routine.watches)
     return ctx.page(f"routine/{name}", status, **frame | values)
