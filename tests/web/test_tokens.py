@@ -25,6 +25,10 @@ def routes(service):
     return [(method.upper(), path) for path, methods in paths.items() for method in methods]
 
 
+def query_of(path):
+    return {"row": 1} if path.endswith("/story") else None
+
+
 def woken(service, client, **keys):
     """The answer to scheduling a routine, and the id of a run of it that has ended."""
     answer = client.post("/v1/wakes", json=JOB | {"wakeInMinutes": 0} | keys).json()
@@ -54,7 +58,7 @@ def test_a_token_neither_sees_nor_changes_the_routines_of_others(service, strang
     for method, path in routes(service):
         for routine in (theirs["routineId"], theirs["name"].replace("/", "%2F")[:-1]):
             url = path.format(routine=routine, run=run_id, workstream_key=key)
-            answer = client.request(method, url, json={})
+            answer = client.request(method, url, json={}, params=query_of(path))
             assert answer.status_code in (403, 404) or url == path, (method, path)
             assert secret not in answer.text and theirs["name"] not in answer.text, (method, path)
     assert client.get("/v1/runs", params={"routine": theirs["routineId"]}).status_code == 404
@@ -67,11 +71,14 @@ def test_a_token_neither_sees_nor_changes_the_routines_of_others(service, strang
 
 def test_a_token_reaches_only_these_routes_even_for_its_own_routine(service):
     client = service.client(service.token(service.owner()[0]))
-    own, run_id = woken(service, client)
+    watching = JOB | {"watchedEntities": [{"entityName": "Tickets"}]}
+    own, run_id = woken(service, client, **watching)
     allowed = set()
     for method, path in routes(service):
         url = path.format(routine=own["routineId"], run=run_id, workstream_key="job")
-        answer = client.request(method, url, json=JOB if path == "/v1/wakes" else {})
+        answer = client.request(
+            method, url, json=watching if path == "/v1/wakes" else {}, params=query_of(path)
+        )
         assert answer.is_success or answer.status_code == 403, (method, path, answer.text)
         allowed |= {f"{method} {path}"} if answer.is_success else set()
     assert {route for route in allowed if not route.startswith("GET")} == {

@@ -232,6 +232,8 @@ def _conclusion(
         return "missing", "It is not in the watch. This agent may not look past the filter (may_watch)."
     if not now.record:
         names = ", ".join(each.name for each in now.entity.key) if now.entity else "key"
+        if now.suggestions:
+            return "missing", f"No row has this {names}. Did you mean one of those below?"
         seen = f" that {routine.owner.name} may see" if routine.owner and routine.owner.db_role else ""
         return "missing", f"There is no row with this {names}{seen}, and no change of one is on record."
     if not has_begun:
