@@ -1,7 +1,8 @@
 """Saving and deleting one routine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Literal
 
 import sqlalchemy.exc
 
@@ -9,13 +10,27 @@ from wakegate.engine.app import App
 from wakegate.engine.validate import begin_watches
 from wakegate.model.errors import Conflict, Invalid
 from wakegate.model.routine import RoutineRow
-from wakegate.operations.definition import Definition, digest, row_of, state_of, version_of, with_state
+from wakegate.operations.definition import (
+    Definition,
+    digest,
+    parsed,
+    row_of,
+    state_of,
+    version_of,
+    with_state,
+)
 from wakegate.operations.lookup import owner_in, routine_in
 from wakegate.operations.results import Named, Result
 from wakegate.operations.validation import about, cautions, faults_of
-from wakegate.store import prompts, routines
+from wakegate.store import prompts, routines, workstreams
 from wakegate.store.database import Tx, acting_as, cause_of
 from wakegate.store.routines import Scope
+
+Unique = Literal["name", "workstreamKey"]
+TAKEN: Mapping[Unique, str] = {
+    "name": "another routine has that name",
+    "workstreamKey": "another routine has the same workstreamKey, agent and owner",
+}
 
 
 class Saved(Result):
@@ -33,10 +48,33 @@ def draft_in(tx: Tx, definition: Definition, stored: RoutineRow | None) -> Routi
     return with_state(row, state_of(stored) | state_of(row)) if stored else row
 
 
+def duplicates_in(tx: Tx, row: RoutineRow) -> Iterator[Unique]:
+    """What this draft shares with another routine, and may not."""
+    other = routines.find(tx, row.name)
+    if other and other.name == row.name and other.id != row.id:
+        yield "name"
+    config = parsed(row.wake_configuration)
+    key = config.get("workstreamKey") if isinstance(config, dict) else None
+    if isinstance(key, str) and row.target_type == "Agent":
+        found = workstreams.find(tx, Scope(row.target_id, row.user_id), key.strip())
+        if found and found.row.id != row.id:
+            yield "workstreamKey"
+
+
+def stored_as(app: App, definition: Definition, reference: str | None) -> str | None:
+    """The id of the routine, if saving this would change nothing: as when one form is sent twice."""
+    with app.store.read() as tx:
+        stored = routines.find(tx, reference or definition.name)
+        is_same = stored and version_of(draft_in(tx, definition, stored)) == version_of(stored)
+    return stored.id if stored and is_same else None
+
+
 def check_draft(app: App, definition: Definition, *, reference: str | None = None) -> list[str]:
     """Raises what `save` would raise for the definition itself, and returns its warnings."""
     with app.store.read() as tx:
         row = draft_in(tx, definition, routine_in(tx, reference) if reference else None)
+        if taken := next(duplicates_in(tx, row), None):
+            raise Conflict(f'"{row.name}" cannot be saved: {TAKEN[taken]}')
     faults = [fault for _, fault in faults_of(app, [row], tx.now)]
     if faults and isinstance(faults[0], Invalid):
         raise faults[0]
@@ -108,9 +146,9 @@ def refusing_duplicates(subject: str) -> Iterator[None]:
     except sqlalchemy.exc.IntegrityError as error:
         cause = cause_of(error)
         if "workstream" in cause:
-            cause = "another routine has the same workstreamKey, agent and owner"
+            cause = TAKEN["workstreamKey"]
         elif "name" in cause:
-            cause = "another routine has that name"
+            cause = TAKEN["name"]
         raise Conflict(f"{subject} cannot be saved: {cause}") from None
 
 

@@ -2,15 +2,19 @@
 
 import json
 import re
+import uuid
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from wakegate.changes.source import SourceError
 from wakegate.engine.app import App
+from wakegate.model.config import WakeConfiguration
 from wakegate.model.errors import Invalid
+from wakegate.model.routine import Routine
 from wakegate.operations.results import Result, check_limit
 from wakegate.settings.root import Settings, named
 from wakegate.settings.secrets import hidden
@@ -56,6 +60,22 @@ def peek(app: App, name: str, condition: str = "", limit: int = 10) -> Peeked:
         rows=rows[:limit],
         has_more=len(rows) > limit,
     )
+
+
+def count_rows(app: App, name: str, condition: str = "") -> int:
+    """Of those that `peek` shows. It reads them all, as the first scan of a watch does."""
+    watch = {"entityName": name, "alias": "rows", "extraFilter": condition}
+    now = datetime.now(UTC)
+    routine = Routine(
+        id=str(uuid.uuid4()),
+        name=name,
+        target_type="Agent",
+        target_id="",
+        created_at=now,
+        saved_at=now,
+        config=WakeConfiguration.read({"watchedEntities": [watch]}),
+    )
+    return app.tracker.preview(routine).deltas["rows"].total_matching_count
 
 
 def settings_for(place: str) -> tuple[str, dict[str, str]]:

@@ -219,6 +219,13 @@ def net_changes(
                 yield NetChange(key, kind, row[-1].sample)
 
 
+def latest(tx: Tx, stream: int, most: int) -> list[tuple[datetime, Entry]]:
+    """The newest changes that the log still has of one stream, each with the time at which it was found."""
+    select = sa.select(c.found_at, *(c[name] for name in COLUMNS)).where(c.stream == stream)
+    found = tx.run(select.order_by(c.version.desc()).limit(most))
+    return [(found_at, Entry(0, len(key), key, True, *rest)) for found_at, key, *rest in found]
+
+
 def start_overs(tx: Tx, since: datetime) -> list[StartOver]:
     # Spelt as in the partial index.
     recent = sa.and_(sa.text("doubts LIKE '%startedOver%'"), c.found_at > since)

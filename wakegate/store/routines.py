@@ -154,6 +154,7 @@ class Selection:
 
     id: str | None = None
     search: str | None = None
+    """Each of its words is in the name, the description or the target."""
     target: str | None = None
     owner_id: str | None = None
     scope: Scope | None = None
@@ -162,11 +163,10 @@ class Selection:
         found = within(self.scope)
         if self.id:
             found.append(r.id == self.id)
-        if self.search:
+        # Cut short, since SQLite refuses a very long chain of conditions.
+        for word in storable(self.search or "", 500).split():
             columns = (r.name, r.description, r.target_id)
-            found.append(
-                sa.or_(*(each.icontains(storable(self.search), autoescape=True) for each in columns))
-            )
+            found.append(sa.or_(*(each.icontains(word, autoescape=True) for each in columns)))
         if self.target is not None:
             found.append(_targets(self.target))
         if self.owner_id:

@@ -49,6 +49,11 @@ class RequestContext:
     form: Mapping[str, str] = field(default_factory=dict)
 
     @property
+    def is_own_form(self) -> bool:
+        """Whether the form was made for the session that sends it."""
+        return self.form_key is not None and sessions.is_same(self.form.get("form_key", ""), self.form_key)
+
+    @property
     def path(self) -> str:
         """Below the console's root, as the browser wrote it."""
         return str(self.request.scope["raw_path"].decode("latin-1").removeprefix("/console/"))
@@ -95,14 +100,19 @@ async def _served(request: Request) -> RequestContext:
 
 
 async def _anyone(ctx: Annotated[RequestContext, Depends(_served)]) -> RequestContext:
-    return await _with_form(ctx, MAX_SIGN_IN_BYTES)
+    has_draft = "draft" in ctx.request.query_params
+    return await _with_form(ctx, MAX_FORM_BYTES if has_draft else MAX_SIGN_IN_BYTES)
+
+
+async def _drafting(ctx: Annotated[RequestContext, Depends(_served)]) -> RequestContext:
+    return await _with_form(ctx, MAX_FORM_BYTES)
 
 
 async def _signed_in(ctx: Annotated[RequestContext, Depends(_served)]) -> RequestContext:
-    if not (key := ctx.form_key):
+    if not ctx.form_key:
         raise HTTPException(401)
     ctx = await _with_form(ctx, MAX_FORM_BYTES)
-    if ctx.request.method == "POST" and not sessions.is_same(ctx.form.get("form_key", ""), key):
+    if ctx.request.method == "POST" and not ctx.is_own_form:
         raise HTTPException(403, "This form is not from your present session, so nothing was changed.")
     return ctx
 
@@ -127,3 +137,5 @@ async def _with_form(ctx: RequestContext, most: int) -> RequestContext:
 
 Anyone = Annotated[RequestContext, Depends(_anyone)]
 SignedIn = Annotated[RequestContext, Depends(_signed_in)]
+Drafting = Annotated[RequestContext, Depends(_drafting)]
+"""For a form that must outlast its session. The page checks `is_own_form` before it acts on it."""

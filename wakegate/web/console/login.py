@@ -15,6 +15,7 @@ router = APIRouter()
 
 # No dot, colon or leading slash before the query, so it cannot lead out of the console.
 _OWN_PAGE = re.compile(r"[a-z][\w/%-]*(\?[\w%+=&.~*-]*)?|\?[\w=&]*", re.ASCII)
+_OWN_FIELDS = ("then", "user", "token", "form_key")
 
 
 @router.get("/login")
@@ -25,7 +26,7 @@ async def login_page(ctx: Anyone, key: str = "", then: str = "") -> Response:
         return ctx.go(_own_page(then))
     if key:
         return _refuse(ctx, key, then, "That link has expired. Sign in with the token.")
-    return ctx.page("login", then=then, problem="")
+    return _page(ctx, 200, then)
 
 
 @router.post("/login")
@@ -44,19 +45,33 @@ async def logout(ctx: SignedIn) -> Response:
     return _with_cookie(ctx, ctx.go("login", done="logout"), "", 0)
 
 
+def interrupt(ctx: RequestContext) -> Response:
+    """The answer to a form whose session has ended: a sign-in page that carries the form along."""
+    return _page(ctx, 401, ctx.path)
+
+
 def _refuse(ctx: RequestContext, given: str, then: str, problem: str) -> Response:
     if wait := ctx.request.app.state.wrong_tokens.count(given.encode()):
         problem += " Too many attempts have failed in the last minute; the right token still works."
-        response = ctx.page("login", 429, then=then, problem=problem)
+        response = _page(ctx, 429, then, problem)
         response.headers["Retry-After"] = str(wait)
         return response
     log.warning("sign_in_refused", client=ctx.request.client and ctx.request.client.host)
-    return ctx.page("login", 401, then=then, problem=problem)
+    return _page(ctx, 401, then, problem)
+
+
+def _page(ctx: RequestContext, status: int, then: str, problem: str = "") -> Response:
+    draft = {name: value for name, value in ctx.form.items() if name not in _OWN_FIELDS}
+    return ctx.page("login", status, then=then, problem=problem, draft=draft)
 
 
 def _admit(ctx: RequestContext, then: str) -> Response:
     session = sessions.new_session(ctx.app.settings)
-    return _with_cookie(ctx, ctx.go(_own_page(then)), session, sessions.SESSION_SECONDS)
+    response = ctx.go(_own_page(then))
+    if "draft" in ctx.request.query_params and _own_page(then):
+        # The browser sends the form on to its page. It has no key of the new session, so it is only shown.
+        response.status_code = 307
+    return _with_cookie(ctx, response, session, sessions.SESSION_SECONDS)
 
 
 def _own_page(then: str) -> str:

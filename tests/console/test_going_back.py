@@ -1,0 +1,67 @@
+"""The browser's Back button, with its back/forward cache on and off."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.console.conftest import QUIET, follow, press, shows
+from tests.console.forms import field
+from tests.support.tools import need
+
+
+@pytest.fixture(scope="module", params=["cache on", "cache off"])
+def browser(browser, request):
+    if request.param == "cache off":
+        yield browser
+        return
+    # Playwright turns the cache off, and Chromium does not yet use it for all that is sent with no-store.
+    flags = [f"--disable-{each}" for each in QUIET] + [
+        "--enable-features=CacheControlNoStoreEnterBackForwardCache:level/restore-unless-cookie-change"
+    ]
+    with browser.browser_type.launch(
+        executable_path=need("chromium", "apt-get install chromium"),
+        args=flags,
+        ignore_default_args=["--disable-back-forward-cache"],
+    ) as caching:
+        yield caching
+
+
+def go_back(page, address):
+    """A page from the cache fires no load event, for which Playwright's own way would wait."""
+    page.evaluate("history.back()")
+    page.wait_for_url(address, wait_until="commit")
+
+
+@pytest.mark.parametrize("view", ["json", "builder"])
+@pytest.mark.parametrize("came_from", ["a link", "a button"])
+def test_going_back_keeps_the_draft_and_does_not_erase_a_newer_edit(site, page, view, came_from):
+    page.goto(f"routines/{site.add()}/edit?view={view}")
+    field(page, "Description").fill("mine")
+    if came_from == "a button":
+        press(page, "Validate")
+        shows(page, "It is valid")
+    field(page, "Name").fill("renamed")
+    page.evaluate("window.isKept = true")
+    editor = page.url
+    follow(page, "Runs")
+    page.wait_for_url("**/runs")
+    site.sql("UPDATE user_routine SET description = 'theirs'")
+
+    go_back(page, editor)
+    expect(field(page, "Description")).to_have_value("mine")
+    expect(field(page, "Name")).to_have_value("renamed")
+    print("KEPT", page.evaluate("window.isKept"))
+    press(page, "Save")
+    shows(page, "changed after you opened it")
+    assert site.routine()["description"] == "theirs"
+
+
+def test_going_back_after_signing_out_shows_no_draft(site, page):
+    page.goto(f"routines/{site.add(description='confidential')}/edit")
+    press(page, "Validate")
+    shows(page, "It is valid")
+    press(page, "Sign out")
+    shows(page, "You have signed out")
+    with page.expect_event("framenavigated"):
+        page.evaluate("history.back()")
+    page.wait_for_load_state()
+    assert "confidential" not in page.content()
