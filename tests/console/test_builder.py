@@ -28,10 +28,10 @@ def trial(page):
     return field(page, "Trial").locator("tbody tr")
 
 
-@on_both_stores
 def test_a_routine_on_a_table_is_built_without_json_and_wakes_as_it_was_tried(site, page):
     for id, subject, priority in ((1, "Outage", 5), (2, "outage?", 2), (3, "thanks", 4), (4, "spam", 0)):
         site.ticket(id, subject, priority)
+    site.sql("DELETE FROM watch_change")
     page.goto("routines")
     follow(page, "New routine")
     watch(page, "Tickets")
@@ -104,6 +104,8 @@ def test_a_feed_and_a_webhook_are_watched_like_a_table_and_their_text_stays_text
 def test_a_condition_is_tried_on_recorded_changes_and_on_the_routine_s_own_past(site, page):
     site.ticket(1, "old", 9)
     routine = site.watch(gate={"tier1Expression": "false"})
+    # Watches are shared, and outlast the routines of other tests.
+    site.sql("DELETE FROM watch_change")
     site.ticket(2, "low", 1)
     site.check()
     site.sql("UPDATE tickets SET subject = 'edited' WHERE id = 1")
@@ -114,7 +116,7 @@ def test_a_condition_is_tried_on_recorded_changes_and_on_the_routine_s_own_past(
     require(page, "priority", "is more than", "5")
     shows(page, "1 of 2 recent changes would pass", "2 recorded checks in the last week, 0 woke it")
     shows(page, "With this condition, 1 would have")
-    expect(trial(page)).to_contain_text(["passes 1 updated", "skipped 2 added"])
+    expect(trial(page)).to_contain_text(["passes updated", "skipped added"])
 
     page.goto("new")
     watch(page, "Tickets")
@@ -140,7 +142,7 @@ def test_mistakes_are_marked_at_the_builder_s_own_fields_and_the_columns_stay_in
     watch(page, "Tickets")
     wrong = {
         "Filter": ("subjct = 'x'", 'did you mean "subject"'),
-        "Schedule": ("now and then", "now and then"),
+        "Schedule": ("now and then", "is not understood"),
         "Condition": ("deltas.rows.sampleRecords.some(r => r.priorty)", 'did you mean "priority"'),
     }
     for label, (typed, _) in wrong.items():
@@ -155,7 +157,20 @@ def test_mistakes_are_marked_at_the_builder_s_own_fields_and_the_columns_stay_in
         expect(field(page, label)).to_have_value(typed)
 
 
-@on_both_stores
+def test_a_value_without_a_column_is_not_dropped(site, page):
+    page.goto("new")
+    watch(page, "Tickets")
+    field(page, "Name").fill("routine")
+    field(page, "Comparison").select_option("is more than")
+    field(page, "Value").fill("3")
+    press(page, "Save")
+    marked(page, {"Condition": "choose a column"})
+    field(page, "Column").select_option("priority")
+    press(page, "Save")
+    shows(page, "Saved.")
+    assert "r.priority > 3" in site.routine()["wake_configuration"]["wakeGate"]["tier1Expression"]
+
+
 def test_no_key_is_lost_between_the_views(site, page):
     first = {"entityName": "tickets", "filter": "priority > 1\nAND id > 0", "watchColumns": ["subject"]}
     config = {

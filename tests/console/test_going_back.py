@@ -7,10 +7,17 @@ from tests.console.conftest import QUIET, follow, press, shows
 from tests.console.forms import field
 from tests.support.tools import need
 
+BACK = "setTimeout(() => history.back())"
 
-@pytest.fixture(scope="module", params=["cache on", "cache off"])
-def browser(browser, request):
-    if request.param == "cache off":
+
+@pytest.fixture(scope="module", params=[True, False], ids=["cache on", "cache off"])
+def has_cache(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def browser(browser, has_cache):
+    if not has_cache:
         yield browser
         return
     # Playwright turns the cache off, and Chromium does not yet use it for all that is sent with no-store.
@@ -27,13 +34,13 @@ def browser(browser, request):
 
 def go_back(page, address):
     """A page from the cache fires no load event, for which Playwright's own way would wait."""
-    page.evaluate("history.back()")
+    page.evaluate(BACK)
     page.wait_for_url(address, wait_until="commit")
 
 
 @pytest.mark.parametrize("view", ["json", "builder"])
 @pytest.mark.parametrize("came_from", ["a link", "a button"])
-def test_going_back_keeps_the_draft_and_does_not_erase_a_newer_edit(site, page, view, came_from):
+def test_going_back_keeps_the_draft_and_does_not_erase_a_newer_edit(site, page, has_cache, view, came_from):
     page.goto(f"routines/{site.add()}/edit?view={view}")
     field(page, "Description").fill("mine")
     if came_from == "a button":
@@ -49,7 +56,8 @@ def test_going_back_keeps_the_draft_and_does_not_erase_a_newer_edit(site, page, 
     go_back(page, editor)
     expect(field(page, "Description")).to_have_value("mine")
     expect(field(page, "Name")).to_have_value("renamed")
-    print("KEPT", page.evaluate("window.isKept"))
+    # The answer to a form never enters that cache.
+    assert page.evaluate("window.isKept ?? false") == (has_cache and came_from == "a link")
     press(page, "Save")
     shows(page, "changed after you opened it")
     assert site.routine()["description"] == "theirs"
@@ -62,6 +70,5 @@ def test_going_back_after_signing_out_shows_no_draft(site, page):
     press(page, "Sign out")
     shows(page, "You have signed out")
     with page.expect_event("framenavigated"):
-        page.evaluate("history.back()")
-    page.wait_for_load_state()
-    assert "confidential" not in page.content()
+        page.evaluate(BACK)
+    assert page.url.startswith("chrome-error:")

@@ -164,7 +164,7 @@ class Selection:
         if self.id:
             found.append(r.id == self.id)
         # Cut short, since SQLite refuses a very long chain of conditions.
-        for word in storable(self.search or "", 500).split():
+        for word in storable((self.search or "")[:500]).split():
             columns = (r.name, r.description, r.target_id)
             found.append(sa.or_(*(each.icontains(word, autoescape=True) for each in columns)))
         if self.target is not None:

@@ -10,7 +10,6 @@ from wakegate.operations.definition import digest
 from wakegate.operations.explain import Explanation
 from wakegate.web.console.context import RequestContext
 
-_COOKIE = "wakegate_asked"
 _MOST = 20
 
 _answers: dict[str, Future[Explanation]] = {}
@@ -37,8 +36,13 @@ def once(ctx: RequestContext, ask: Callable[[], Explanation]) -> Explanation | N
 def remember(ctx: RequestContext, response: Response) -> None:
     """In the browser too, since a reload may reach another replica, or one that has restarted."""
     forms = dict.fromkeys([digest(dict(ctx.form)), *_sent(ctx)])
-    response.set_cookie(_COOKIE, ".".join([*forms][:_MOST]), path=None, httponly=True, samesite="lax")
+    response.set_cookie(_cookie(ctx), ".".join([*forms][:_MOST]), path=None, httponly=True, samesite="lax")
+
+
+def _cookie(ctx: RequestContext) -> str:
+    """A page's cookie goes to all pages below its folder, and would hide another of the same name."""
+    return f"wakegate_asked_{ctx.path.count('/')}"
 
 
 def _sent(ctx: RequestContext) -> list[str]:
-    return [each for each in ctx.request.cookies.get(_COOKIE, "").split(".") if each.isalnum()]
+    return [each for each in ctx.request.cookies.get(_cookie(ctx), "").split(".") if each.isalnum()]

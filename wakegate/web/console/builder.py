@@ -21,7 +21,7 @@ from wakegate.operations.entities import Peeked, count_rows, peek
 from wakegate.operations.mistakes import CONFIG, Mistake, Review
 from wakegate.operations.trial import Trial, try_condition
 from wakegate.web.console.conditions import row_test, with_test
-from wakegate.web.console.schedule_phrases import cron_of
+from wakegate.web.console.schedule_phrases import cron_of, is_in_words
 from wakegate.web.console.wording import pretty
 
 Fields = dict[str, str]
@@ -88,11 +88,27 @@ def read(form: Mapping[str, str], typed: Fields) -> tuple[Fields, Fields]:
     if not own["entity"] and _watch(config):
         # The second watch has become the first.
         own = fields_of(typed | written) | {"schedule": own["schedule"]}
+    if _watch(config) and not column:
+        own |= {name: form.get(name, "") for name in ("comparison", "value")}
     return typed | written, own
 
 
-def field_of(mistake: Mistake) -> str | None:
-    """None for a part of the definition that the builder does not show."""
+def unfinished(own: Fields) -> list[Mistake]:
+    """A value that has no column yet is in no condition, and saving would drop it."""
+    if not own.get("value", "").strip():
+        return []
+    return [Mistake(CONFIG, "choose a column for the value above, or clear it", "wakeGate.tier1Expression")]
+
+
+def described(mistake: Mistake, own: Fields) -> tuple[str | None, str]:
+    """Its field, if the builder has one for it, and its cause."""
+    name = _field_of(mistake)
+    if name == "schedule" and is_in_words(own["schedule"]):
+        return name, f'"{own["schedule"]}" is not understood: say it as in one of the examples'
+    return name, mistake.cause if name else f"{mistake.field}: {mistake}"
+
+
+def _field_of(mistake: Mistake) -> str | None:
     if mistake.field == CONFIG:
         return _PLACES.get(mistake.place)
     return mistake.field if mistake.field in SHARED else _OWN.get(mistake.field)
@@ -187,7 +203,7 @@ class Preview:
 
 def preview(app: App, typed: Fields, found: Review, reference: str | None, step: str) -> Preview:
     """What takes long is done only for the `step` whose button was pressed."""
-    shown, own, wrong = Preview(), fields_of(typed), set(map(field_of, found.mistakes))
+    shown, own, wrong = Preview(), fields_of(typed), set(map(_field_of, found.mistakes))
     if not wrong & {"schedule", "timezone"}:
         _schedule(shown, found.row)
     if not own["entity"] or "entity" in wrong:

@@ -35,6 +35,7 @@ _OPTIONS = {
     "notify_condition": get_args(NotifyCondition),
 }
 _BLANK = Definition.model_construct(name="", target_id="", status="Active")
+_FIRST_SCHEDULE = "every 5 minutes"
 _FAULTS = (Invalid, SourceError, *STORE_DOWN)
 _REVISITABLE = {
     # Else Back, onto the answer to a button, is the browser's error page. Another session gets no copy.
@@ -82,9 +83,15 @@ class Draft:
 @router.get("/new")
 def new_page(ctx: SignedIn, view: str = "builder") -> Response:
     names = editing.choices(ctx.app)
-    start = {"cron_expression": "*/5 * * * *", "target_id": next(iter(names["agents"]), "")}
+    start = {
+        "cron_expression": schedule_phrases.cron_of(_FIRST_SCHEDULE),
+        "target_id": next(iter(names["agents"]), ""),
+    }
     draft = Draft(_fields(_BLANK) | start, names=names)
-    return _opened(ctx, draft, view)
+    _show_as(ctx, draft, view)
+    if draft.built:
+        draft.built["schedule"] = _FIRST_SCHEDULE
+    return _page(ctx, draft)
 
 
 @router.get("/routines/{routine}/edit")
@@ -95,14 +102,14 @@ def edit_page(ctx: SignedIn, routine: str, version: str = "", view: str = "") ->
     if not version or routine != stored.id:
         return ctx.go(f"routines/{stored.id}/edit", version=version or stored.version, view=view)
     draft = Draft(_fields(stored.definition), None, stored.id, version, stored, editing.choices(ctx.app))
-    return _opened(ctx, draft, view)
+    _show_as(ctx, draft, view)
+    return _page(ctx, draft)
 
 
-def _opened(ctx: RequestContext, draft: Draft, view: str) -> Response:
+def _show_as(ctx: RequestContext, draft: Draft, view: str) -> None:
     if view == "builder" and builder.can_show(draft.typed):
         draft.built = builder.fields_of(draft.typed)
         _review(ctx, draft, "", is_final=False)
-    return _page(ctx, draft)
 
 
 @router.post("/new")
@@ -166,6 +173,7 @@ def _review(ctx: RequestContext, draft: Draft, button: str, *, is_final: bool = 
     found = review(ctx.app, draft.typed, reference=draft.reference)
     # While it is being written, a field that is still empty is no mistake.
     draft.mistakes = [each for each in found.mistakes if is_final or draft.typed[each.field].strip()]
+    draft.mistakes += builder.unfinished(draft.built or {})
     if is_final and draft.mistakes and not draft.clash:
         draft.status = 422
     if draft.built:
@@ -192,6 +200,8 @@ def _save(ctx: RequestContext, draft: Draft) -> Response:
     version = ctx.form.get("overwrite") or ctx.form.get("keep_state") or draft.version
     if draft.reference and not version:
         raise Invalid("the form does not say which version it began from: open the editor again")
+    for mistake in builder.unfinished(draft.built or {}):
+        raise Invalid(mistake.cause)
     definition = Definition.read(draft.typed)
     if ctx.form.get("keep_state"):
         definition = definition.model_copy(
@@ -223,8 +233,7 @@ def _clash(stored: RoutineDetail | None, typed: Definition, version: str) -> Cla
 def _page(ctx: RequestContext, draft: Draft) -> Response:
     at_fields: dict[str | None, list[str]] = {}
     for each in draft.mistakes:
-        name = builder.field_of(each) if draft.built else each.field
-        said = (each.cause if name else f"{each.field}: {each}") if draft.built else str(each)
+        name, said = builder.described(each, draft.built) if draft.built else (each.field, str(each))
         at_fields.setdefault(name, []).append(said)
     shown: dict[str, Any] = {"mistakes": at_fields, "options": _OPTIONS, "nonce": secrets.token_urlsafe(8)}
     if draft.built:

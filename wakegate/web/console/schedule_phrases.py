@@ -28,6 +28,11 @@ def cron_of(said: str) -> str:
     return said
 
 
+def is_in_words(said: str) -> bool:
+    """Whether it begins with a word, as no cron expression does."""
+    return bool(re.match(r"\s*[^\W\d]{2,}(\s|,|$)", said))
+
+
 def _every(count: int, unit: str) -> str:
     step = "*" if count == 1 else f"*/{count}"
     # A step starts again with each hour or day, so only one that divides it is even.
