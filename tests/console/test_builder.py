@@ -230,7 +230,12 @@ def test_choosing_no_entity_removes_one_watch_and_with_the_last_the_wait_for_cha
 
 def test_json_that_the_builder_cannot_show_stays_as_it_was_typed(page):
     page.goto("new?view=json")
-    for typed in ("{broken", "[1]", '{"watchedEntities": "Tickets"}', '{"wakeGate": {"tier1Expression": 1}}'):
+    for typed in (
+        "{broken",
+        '{"a": 1e999}',
+        '{"watchedEntities": "Tickets"}',
+        '{"wakeGate": {"tier1Expression": 1}}',
+    ):
         field(page, "Wake configuration").fill(typed)
         with page.expect_navigation() as refused:
             press(page, "Builder")

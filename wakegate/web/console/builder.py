@@ -11,6 +11,7 @@ from typing import Any
 
 from wakegate.changes.source import SourceError
 from wakegate.engine.app import App
+from wakegate.model.config import storable_json
 from wakegate.model.errors import Invalid
 from wakegate.model.routine import RoutineRow
 from wakegate.model.zones import zone_named
@@ -132,6 +133,7 @@ def unshown(typed: Fields, usual: Fields) -> Fields:
 def _config(typed: Fields) -> dict[str, Any]:
     """Raises Invalid unless each key that has a field here is of the shape that the field can hold."""
     config = json_in(typed[CONFIG].strip() or "{}")
+    storable_json(config)
     try:
         watch, gate = _watch(config), _part(config, "wakeGate")
         texts = [watch.get(key) for key in ("entityName", "alias", _filter_key(watch))]
@@ -215,7 +217,12 @@ def preview(app: App, typed: Fields, found: Review, reference: str | None, step:
     except (Invalid, SourceError) as error:
         shown.faults["entity"] = str(error)
         return shown
-    if found.sound and own["condition"].strip() and not wrong & {"filter", "condition"}:
+    if (
+        found.sound
+        and found.sound.config.watched_entities
+        and own["condition"].strip()
+        and not wrong & {"filter", "condition"}
+    ):
         try:
             shown.trial = try_condition(app, found.sound, shown.count)
         except (Invalid, SourceError) as error:

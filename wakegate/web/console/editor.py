@@ -124,15 +124,15 @@ def submit(ctx: Drafting) -> Response:
             draft.typed, draft.built = builder.read(ctx.form, typed)
         draft.names = editing.choices(ctx.app)
         _load(ctx, draft)
-        if not ctx.is_own_form:
-            draft.status = 403
-            draft.notice = (
-                "You have signed in again since you began. Nothing is saved yet: your draft is below."
-            )
-        elif saved := _act(ctx, draft, ctx.form.get("do", "save")):
+        if ctx.is_own_form and (saved := _act(ctx, draft, ctx.form.get("do", "save"))):
             return saved
     except _FAULTS as error:
         draft.status, draft.problem = explained(error)
+    if not ctx.is_own_form:
+        draft.status, draft.notice = (
+            403,
+            "You have signed in again. Nothing is saved yet: your draft is below.",
+        )
     response = _page(ctx, draft)
     response.headers.update(_REVISITABLE)
     if draft.explanation and ctx.form.get("do") == "ask":
