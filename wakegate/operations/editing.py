@@ -73,11 +73,12 @@ def check_draft(app: App, definition: Definition, *, reference: str | None = Non
     """Raises what `save` would raise for the definition itself, and returns its warnings."""
     with app.store.read() as tx:
         row = draft_in(tx, definition, routine_in(tx, reference) if reference else None)
-        if taken := next(duplicates_in(tx, row), None):
-            raise Conflict(f'"{row.name}" cannot be saved: {TAKEN[taken]}')
+        taken = next(duplicates_in(tx, row), None)
     faults = [fault for _, fault in faults_of(app, [row], tx.now)]
     if faults and isinstance(faults[0], Invalid):
         raise faults[0]
+    if taken:
+        raise Conflict(f'"{row.name}" cannot be saved: {TAKEN[taken]}')
     return [*(about(row, fault).cause for fault in faults), *cautions(row, tx.now)]
 
 

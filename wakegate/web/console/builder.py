@@ -151,7 +151,8 @@ def _part(config: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _watch(config: dict[str, Any]) -> dict[str, Any]:
-    return (config.get("watchedEntities") or [{}])[0]
+    watches: list[dict[str, Any]] = config.get("watchedEntities") or [{}]
+    return watches[0]
 
 
 def _filter_key(watch: dict[str, Any]) -> str:
