@@ -1,4 +1,4 @@
-"""Every command, API route and console page, on a store with 100,000 routines and a million runs."""
+"""Every command, API route and console page, with 100 routines and with 100,000, each with ten runs."""
 
 import re
 import time
@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import httpx2
 
+from benchmarks import keys
 from benchmarks.figures import Figure
 from benchmarks.rig import Data
 from tests.support.daemon import TOKEN
@@ -29,18 +30,23 @@ COMMANDS = """
 list; list 999; list --state failing; show 7; explain 7; checks 7; revisions 7; runs; runs 7
 runs --status Failed; runs --id {run}; backtest 7; quality; quality 7; signal 8; wake 9; retry {failed}
 pause 7; resume 7; export 7 -o one.yaml; validate one.yaml; apply one.yaml; token list; schema; migrate
+explain 7 --row {row}; restore 7; peek Tasks; show each; explain each --key 1; wake each --key 1
 export -o all.yaml; apply all.yaml; validate; doctor; pause --all; resume --all
 """
 ROUTES = """
 GET routines; GET routines?search=999; GET routines?state=failing; GET routines/7; GET routines/7/explain
 GET routines/7/checks; GET routines/7/revisions; GET runs; GET runs?routine=7; GET runs?status=Failed
-GET runs/{run}; GET runs/{run}/keys; POST routines; PUT routines/new; POST routines/new/signals
+GET routines/7/story?row={row}; GET routines/each; GET routines/each/explain?key=1; GET runs/{run}/rows
+GET runs/{run}; GET runs/{run}/keys; POST routines; PUT routines/new; POST routines/new/restore
+POST routines/new/signals
 POST routines/new/wake; POST routines/new/pause; POST routines/new/resume; DELETE routines/new
 POST wakes?agent=triage; GET wakes?agent=triage; DELETE wakes/mine?agent=triage; GET entities?agent=triage
 """
 PAGES = """
 ; routines; routines?search=999; routines/7; routines/7/runs; routines/7/state; routines/7/revisions
-routines/7/why; routines/7/edit; runs; runs?status=Failed; runs/{run}
+routines/7/why; routines/7/edit; runs; runs?status=Failed; runs/{run}; entities; deleted; new
+routines/7/story?row={row}; routines/7/edit?view=builder; routines/7/delete; routines/7/learning
+routines/each; routines/each/keys; routines/each/keys?q=99; routines/each/keys?state=failing
 """
 _NEW = {"name": "new", "targetId": "triage", "cronExpression": "0 0 29 2 *"}
 _BODIES = {
@@ -56,7 +62,13 @@ def _each(listed):
 
 
 def fronts(rig):
-    data, times = Data(owners=100_000), defaultdict(list)
+    small, large = _timed(rig, Data(rows=1_000, owners=100)), _timed(rig, Data(owners=100_000))
+    for name, samples in sorted(large.items(), key=lambda each: -min(each[1])):
+        yield Figure(name, "ms", samples, None, small[name], "with 100 routines", at_most=True)
+
+
+def _timed(rig, data):
+    times = defaultdict(list)
 
     @contextmanager
     def timed(name):
@@ -70,7 +82,14 @@ def fronts(rig):
         site.taken_in()
         site.sweep({row["owner_id"] for row in rig.change(site.url, data, 1)})
         ids = {"run": site.runs()[0]["id"]}
+        ids["row"] = site.sql("SELECT min(id) AS id FROM tasks WHERE owner_id = 7")[0]["id"]
         site.sql(_HISTORY)
+        site.sql("UPDATE user_routine SET description = 'edited' WHERE name = '7'")
+        watch = {"entityName": "Tasks", "alias": "tasks", "extraFilter": "id <= 100"}
+        site.add("each", keys.CONFIG | {"watchedEntities": [watch]})
+        site.taken_in()
+        keys.change(rig, site, 1)
+        site.sql(keys.SLEEPERS.format(count=data.rows))
         site.vacuum()
         failed = "SELECT run.id FROM user_routine_run run JOIN user_routine r ON r.id = routine_id"
         ids["failed"] = site.sql(f"{failed} WHERE name = '17' AND run.status = 'Failed'")[0]["id"]
@@ -79,7 +98,7 @@ def fronts(rig):
             for _ in range(rig.rounds):
                 for page in _each(PAGES):
                     with timed(f"/console/{page}"):
-                        client.get(f"/console/{page.format(**ids)}").raise_for_status()
+                        client.get(f"/console/{page.format(**ids)}", follow_redirects=True).raise_for_status()
                 for route in _each(ROUTES):
                     method, path = route.format(**ids).split()
                     bearer = {"Authorization": f"Bearer {TOKEN}"}
@@ -93,5 +112,4 @@ def fronts(rig):
         for command in _each(COMMANDS):
             with timed(f"wakegate {command}"):
                 site.command(*command.format(**ids).split())
-    for name, samples in sorted(times.items(), key=lambda each: -min(each[1])):
-        yield Figure(name, "ms", samples)
+    return times

@@ -17,7 +17,7 @@ CONFIG = {
     "limits": {"maxWakesPerHour": 1_000_000},
 }
 # Copies of a key that has really run. Their ids are no row's, so they stay asleep.
-_SLEEPERS = """
+SLEEPERS = """
 INSERT INTO routine_key (id, routine_id, key, state, total, last_woken_at, last_run_at, last_run_status)
 SELECT gen_random_uuid(), routine_id, (-n)::text, '{{"resumeState": {{"n": 1}}}}', total, last_woken_at,
        last_run_at, last_run_status
@@ -25,7 +25,7 @@ FROM (SELECT * FROM routine_key LIMIT 1) real, generate_series(2, {count}) n
 """
 
 
-def _change(rig, site, count):
+def change(rig, site, count):
     """The seconds from the commit until the last wake has come, and until it is recorded."""
     site.sql(f"UPDATE tasks SET priority = priority + 1 WHERE id <= {count}")
     started = time.time()
@@ -50,7 +50,7 @@ def keys(rig):
         plain.start()
         plain.taken_in()
         for _ in range(1 + rig.rounds):
-            rates["keyed"].append(KEYS / _change(rig, keyed, KEYS)[1])
+            rates["keyed"].append(KEYS / change(rig, keyed, KEYS)[1])
             keyed.vacuum()
             rates["plain"].append(KEYS / plain.sweep(range(KEYS), until_delivered=True))
         memory = megabytes(daemon, "VmHWM")
@@ -65,14 +65,14 @@ def _sleeping(rig, data):
     with rig.wakegate(data, capture=True) as few, rig.wakegate(data, capture=True) as many:
         for site, count in ((few, 100), (many, 1_000_000)):
             daemon = _begin(site)
-            _change(rig, site, 1)
-            site.sql(_SLEEPERS.format(count=count))
+            change(rig, site, 1)
+            site.sql(SLEEPERS.format(count=count))
             site.vacuum()
             site.sql("CHECKPOINT")
         for _ in range(rig.rounds):
             for site in (few, many):
                 times[site].append(
-                    median(time.sleep(0.1) or 1000 * _change(rig, site, 1)[0] for _ in range(15))
+                    median(time.sleep(0.1) or 1000 * change(rig, site, 1)[0] for _ in range(15))
                 )
         memory = megabytes(daemon, "VmHWM")
     name = "forEach, one change among 1,000,000 keys"

@@ -290,6 +290,6 @@ def test_a_reload_that_reaches_another_replica_does_not_ask_the_models_again(sit
     other = site.start()
     try:
         again = page.request.post(sent.url.replace(site.daemon.url, other.url), data=sent.post_data)
-        assert "were not asked again" in again.text() and len(site.models.requests) == 1
+        assert "110 tokens" in again.text() and len(site.models.requests) == 1
     finally:
         other.stop()

@@ -3,33 +3,11 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.console.conftest import QUIET, follow, press, shows
+from tests.console.caching import browser, has_cache  # noqa: F401
+from tests.console.conftest import follow, press, shows
 from tests.console.forms import field
-from tests.support.tools import need
 
 BACK = "setTimeout(() => history.back())"
-
-
-@pytest.fixture(scope="module", params=[True, False], ids=["cache on", "cache off"])
-def has_cache(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def browser(browser, has_cache):
-    if not has_cache:
-        yield browser
-        return
-    # Playwright turns the cache off, and Chromium does not yet use it for all that is sent with no-store.
-    flags = [f"--disable-{each}" for each in QUIET] + [
-        "--enable-features=CacheControlNoStoreEnterBackForwardCache:level/restore-unless-cookie-change"
-    ]
-    with browser.browser_type.launch(
-        executable_path=need("chromium", "apt-get install chromium"),
-        args=flags,
-        ignore_default_args=["--disable-back-forward-cache"],
-    ) as caching:
-        yield caching
 
 
 def go_back(page, address):
@@ -40,7 +18,7 @@ def go_back(page, address):
 
 @pytest.mark.parametrize("view", ["json", "builder"])
 @pytest.mark.parametrize("came_from", ["a link", "a button"])
-def test_going_back_keeps_the_draft_and_does_not_erase_a_newer_edit(site, page, has_cache, view, came_from):
+def test_going_back_keeps_the_draft_and_does_not_erase_a_newer_edit(site, page, has_cache, view, came_from):  # noqa: F811
     page.goto(f"routines/{site.add()}/edit?view={view}")
     field(page, "Description").fill("mine")
     if came_from == "a button":

@@ -5,29 +5,12 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from tests.console.conftest import QUIET, follow, press, shows
+from tests.console.caching import browser, has_cache  # noqa: F401
+from tests.console.conftest import follow, press, shows
 from tests.console.reloading import reloaded
-from tests.support.tools import need
 from tests.support.waiting import eventually
 
 ASKING = {"tier2Decision": {"question": "Is it urgent?"}}
-
-
-@pytest.fixture(scope="module", params=["cache on", "cache off"])
-def browser(browser, request):
-    if request.param == "cache off":
-        yield browser
-        return
-    # Playwright turns the cache off, and Chromium does not yet use it for all that is sent with no-store.
-    flags = [f"--disable-{each}" for each in QUIET]
-    flags.append(
-        "--enable-features=CacheControlNoStoreEnterBackForwardCache:level/restore-unless-cookie-change"
-    )
-    chromium = need("chromium", "apt-get install chromium")
-    with browser.browser_type.launch(
-        executable_path=chromium, args=flags, ignore_default_args=["--disable-back-forward-cache"]
-    ) as caching:
-        yield caching
 
 
 def go_back(page):

@@ -2,12 +2,13 @@
 
 import re
 import secrets
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Literal
 
 from wakegate.engine.app import App
 from wakegate.model.errors import Invalid
-from wakegate.operations.explain import Explanation, explain
+from wakegate.operations.explain import Explanation
 from wakegate.store import dry_runs
 
 _PATIENCE = timedelta(minutes=15)
@@ -17,13 +18,14 @@ def new_ticket() -> str:
     return secrets.token_hex(16)
 
 
-def ask_once(app: App, routine_id: str, ticket: str, *, key: str | None = None) -> None:
-    name = _name(routine_id, ticket)
+def ask_once(app: App, subject: str, ticket: str, ask: Callable[[], Explanation]) -> None:
+    """The subject is a routine's id, or the digest of a draft."""
+    name = _name(subject, ticket)
     with app.store.begin() as tx:
         if not dry_runs.claim(tx, name):
             return
     try:
-        found = explain(app, routine_id, key=key, models=True)
+        found = ask()
     except Exception:
         with app.store.begin() as tx:
             dry_runs.release(tx, name)
@@ -35,13 +37,13 @@ def ask_once(app: App, routine_id: str, ticket: str, *, key: str | None = None) 
         dry_runs.save(tx, name, kept.model_dump_json())
 
 
-def answer_to(app: App, routine_id: str, ticket: str) -> Explanation | Literal["waiting", "gone"]:
+def answer_to(app: App, subject: str, ticket: str) -> Explanation | Literal["waiting", "gone"]:
     with app.store.read() as tx:
-        text = dry_runs.answer_of(tx, _name(routine_id, ticket), _PATIENCE)
+        text = dry_runs.answer_of(tx, _name(subject, ticket), _PATIENCE)
     return Explanation.model_validate_json(text) if text else "gone" if text is None else "waiting"
 
 
-def _name(routine_id: str, ticket: str) -> str:
+def _name(subject: str, ticket: str) -> str:
     if not re.fullmatch("[0-9a-f]{32}", ticket):
         raise Invalid("this is no ticket of a dry run: open the dry run again")
-    return f"{routine_id} {ticket}"
+    return f"{subject} {ticket}"

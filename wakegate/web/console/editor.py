@@ -1,6 +1,5 @@
 """The editor, in two views: the builder, and JSON. Whatever goes wrong, it answers with what was typed."""
 
-import secrets
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
@@ -12,17 +11,17 @@ from wakegate.changes.source import SourceError
 from wakegate.model.errors import Conflict, Invalid, NotFound
 from wakegate.model.routine import NotifyCondition, TargetType
 from wakegate.model.schedule import Mode
-from wakegate.operations import editing
-from wakegate.operations.definition import STATE, Definition, Status
+from wakegate.operations import editing, paid_dry_run
+from wakegate.operations.definition import STATE, Definition, Status, digest
 from wakegate.operations.detail import RoutineDetail, schedule_in_words, show
 from wakegate.operations.explain import Explanation, explain_draft
 from wakegate.operations.history import Difference, differences
 from wakegate.operations.mistakes import Mistake, review
 from wakegate.store.database import STORE_DOWN
 from wakegate.web.api.problems import explained
-from wakegate.web.console import asked, builder, conditions, login, schedule_phrases
+from wakegate.web.console import builder, conditions, login, schedule_phrases
 from wakegate.web.console.builder import Fields, Preview
-from wakegate.web.console.context import ACTOR, Drafting, RequestContext, SignedIn
+from wakegate.web.console.context import Drafting, RequestContext, SignedIn
 from wakegate.web.console.wording import pretty, stateless
 
 router = APIRouter()
@@ -135,8 +134,6 @@ def submit(ctx: Drafting) -> Response:
         )
     response = _page(ctx, draft)
     response.headers.update(_REVISITABLE)
-    if draft.explanation and ctx.form.get("do") == "ask":
-        asked.remember(ctx, response)
     return response
 
 
@@ -185,9 +182,14 @@ def _examine(ctx: RequestContext, draft: Draft, button: str) -> None:
     draft.warnings = editing.check_draft(ctx.app, definition, reference=draft.reference)
     dry_run = partial(explain_draft, ctx.app, definition, reference=draft.reference)
     if button == "ask":
-        draft.explanation = asked.once(ctx, partial(dry_run, models=True))
-        if not draft.explanation:
-            draft.notice = "The models were asked about this before, so they were not asked again."
+        form, ticket = digest(dict(ctx.form)), ctx.form.get("nonce", "")
+        paid_dry_run.ask_once(ctx.app, form, ticket, partial(dry_run, models=True))
+        if isinstance(answer := paid_dry_run.answer_to(ctx.app, form, ticket), Explanation):
+            draft.explanation = answer
+        else:
+            draft.notice = (
+                "The models have been asked, and have not answered yet. Reload to see their answer."
+            )
     if button != "check":
         draft.explanation = draft.explanation or dry_run()
     draft.schedule = schedule_in_words(
@@ -210,7 +212,7 @@ def _save(ctx: RequestContext, draft: Draft) -> Response:
     try:
         if _clash(draft.stored, definition, version):
             raise Conflict("the routine was changed after you opened it")
-        saved = editing.save(ctx.app, definition, actor=ACTOR, reference=draft.reference, version=version)
+        saved = editing.save(ctx.app, definition, actor=ctx.actor, reference=draft.reference, version=version)
     except Conflict:
         if same := editing.stored_as(ctx.app, definition, draft.reference):
             return ctx.go(f"routines/{same}", done="saved")
@@ -235,7 +237,7 @@ def _page(ctx: RequestContext, draft: Draft) -> Response:
     for each in draft.mistakes:
         name, said = builder.described(each, draft.built) if draft.built else (each.field, str(each))
         at_fields.setdefault(name, []).append(said)
-    shown: dict[str, Any] = {"mistakes": at_fields, "options": _OPTIONS, "nonce": secrets.token_urlsafe(8)}
+    shown: dict[str, Any] = {"mistakes": at_fields, "options": _OPTIONS, "nonce": paid_dry_run.new_ticket()}
     if draft.built:
         shown |= {
             "shared": builder.SHARED,

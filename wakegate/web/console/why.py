@@ -1,5 +1,7 @@
 """Why a routine did not wake: the story of one row, and a dry run of its next check."""
 
+from functools import partial
+
 from fastapi import APIRouter, Response
 
 from wakegate.changes.source import SourceError
@@ -38,7 +40,8 @@ def ask_the_models(ctx: SignedIn, routine: str) -> Response:
         ctx.form.get("ticket", ""),
         ctx.form.get("key"),
     )
-    paid_dry_run.ask_once(ctx.app, routine_id, ticket, key=key or None)
+    ask = partial(explain.explain, ctx.app, routine_id, key=key or None, models=True)
+    paid_dry_run.ask_once(ctx.app, routine_id, ticket, ask)
     return ctx.go(f"routines/{routine_id}/answer", ticket=ticket, key=key)
 
 
