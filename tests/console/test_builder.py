@@ -9,6 +9,8 @@ from tests.support.website import Answer, Website
 from wakegate.web.console.conditions import with_test
 from wakegate.web.console.schedule_phrases import cron_of
 
+pytestmark = pytest.mark.long
+
 MARKUP = "<img class=planted src=x>"
 
 

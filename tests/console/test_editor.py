@@ -9,6 +9,8 @@ from tests.console.conftest import WATCHING, follow, on_both_stores, press, show
 from tests.console.forms import field, marked, reconfigured, sign_in
 from tests.support.daemon import TOKEN
 
+pytestmark = pytest.mark.long
+
 
 def test_a_new_routine_is_validated_tried_and_saved(site, page):
     page.goto("new?view=json")

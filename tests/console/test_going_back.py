@@ -7,6 +7,8 @@ from tests.console.caching import browser, has_cache  # noqa: F401
 from tests.console.conftest import follow, press, shows
 from tests.console.forms import field
 
+pytestmark = pytest.mark.long
+
 BACK = "setTimeout(() => history.back())"
 
 

@@ -20,7 +20,7 @@ def test_an_empty_store_says_how_to_begin(page):
         page.goto(path)
         shows(page, text)
     follow(page, "Make the first one")
-    expect(page.get_by_label("Target", exact=True)).to_have_value("triage")
+    expect(page.get_by_label("Target", exact=True)).to_have_value("Agent:triage")
 
 
 @on_both_stores

@@ -1,5 +1,6 @@
 """The pages that say why: about a row, a key, an entity and the learned gate."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.console.conftest import WATCHING, follow, on_both_stores, press, shows
@@ -7,6 +8,8 @@ from tests.console.reloading import reloaded
 from tests.support.daemon import TOKEN
 from tests.support.waiting import eventually
 from tests.support.website import Website
+
+pytestmark = pytest.mark.long
 
 URGENT = {
     "skipIfUnchanged": True,

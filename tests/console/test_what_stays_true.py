@@ -10,6 +10,8 @@ from tests.console.conftest import follow, press, shows
 from tests.console.reloading import reloaded
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.long
+
 ASKING = {"tier2Decision": {"question": "Is it urgent?"}}
 
 
@@ -24,7 +26,7 @@ def leave(page):
     shows(page, "What routines can watch")
 
 
-def test_a_notice_goes_once_it_is_false(site, page, request):
+def test_a_notice_goes_once_it_is_false(site, page, has_cache):  # noqa: F811
     page.goto(f"routines/{site.add()}/state")
     press(page, "Pause")
     shows(page, "Paused. Changes add up")
@@ -35,8 +37,7 @@ def test_a_notice_goes_once_it_is_false(site, page, request):
     go_back(page)
     expect(page.locator("h1 .badge")).to_have_text("active")
     expect(page.get_by_role("status")).to_have_count(0)
-    is_caching = request.node.callspec.params["browser"] == "cache on"
-    assert (page.evaluate("sessionStorage.wasCached") == "true") == is_caching
+    assert (page.evaluate("sessionStorage.wasCached") == "true") == has_cache
     page.goto(f"{address}?done=pause")
     expect(page.get_by_role("status")).to_have_count(0)
 
@@ -68,9 +69,9 @@ def test_retry_is_offered_only_while_it_can_work_and_keeps_the_errors(site, page
 
 
 @pytest.mark.parametrize(
-    ("browser", "price"),
-    [("cache on", None), ("cache off", {"input": 100, "output": 100})],
-    indirect=["browser"],
+    ("has_cache", "price"),
+    [(True, None), (False, {"input": 100, "output": 100})],
+    indirect=["has_cache"],
 )
 def test_the_models_are_paid_once_and_the_spend_says_what_is_known(site, page, price):
     with reloaded(site, models={"decision": site.models.decision_model(price=price)} if price else None):
