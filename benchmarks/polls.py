@@ -7,6 +7,7 @@ from benchmarks.reaction import CHANGE, milliseconds
 from benchmarks.rig import Data
 
 QUIET_SECONDS = 60
+PAUSES = {"after 12 quiet seconds": (10, 14), "3 seconds after the last": (2, 4)}
 _ROWS_READ = "SELECT seq_tup_read + idx_tup_fetch AS n FROM pg_stat_user_tables WHERE relname = 'tasks'"
 
 
@@ -19,7 +20,12 @@ def polls(rig):
         [before] = site.sql(_ROWS_READ)
         time.sleep(QUIET_SECONDS)
         [after] = site.sql(_ROWS_READ)
-        delays = milliseconds(rig, site.url, data, CHANGE, 3 * rig.rounds, (2, 4), woken="all")
+        delays = {
+            name: milliseconds(rig, site.url, data, CHANGE, 3 * rig.rounds, pause, woken="all")
+            for name, pause in PAUSES.items()
+        }
     passes = (after["n"] - before["n"]) / data.rows * 60 / QUIET_SECONDS
     yield Figure("a quiet table of 1,000,000 rows", "passes a minute", [passes], 2, at_most=True)
-    yield Figure("a change in it, commit to receipt", "s", [each / 1000 for each in delays], 2, at_most=True)
+    for name, samples in delays.items():
+        seconds = [each / 1000 for each in samples]
+        yield Figure(f"a change in it {name}, commit to receipt", "s", seconds, 2, at_most=True)
