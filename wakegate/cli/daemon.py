@@ -1,8 +1,10 @@
 """The daemon as a process: its signals, its port and its exit."""
 
 import asyncio
+import ctypes
 import gc
 import os
+import platform
 import signal
 import sys
 from collections.abc import Callable
@@ -24,6 +26,8 @@ lazy from wakegate.web.app import serving
 
 log = structlog.get_logger()
 
+_M_ARENA_MAX = -8
+
 
 def run_daemon(config: Path | None, *, once: bool) -> NoReturn:
     settings = load_settings(config)
@@ -37,6 +41,9 @@ def run_daemon(config: Path | None, *, once: bool) -> NoReturn:
     # A sweep makes many short-lived objects; the collector need not walk the libraries' each time.
     gc.freeze()
     gc.set_threshold(200_000, 10, 10)
+    if platform.libc_ver()[0] == "glibc":
+        # Else each thread has a heap of its own, and each heap keeps room for the largest download.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
     # The event loop should not wait the default 5 ms for a thread that is busy with a batch.
     sys.setswitchinterval(0.001)
     uvloop.run(_once(daemon) if once else serve(daemon, lambda: load_settings(config)))
