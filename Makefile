@@ -20,7 +20,7 @@ demo: .venv/.core ## watch the real daemon work on a temporary ticket queue
 test: .venv/.dev ## run the tests; those whose server is missing are skipped and named
 	$(PYTEST) -m 'not long' $(ARGS)
 
-test-long: .venv/.dev ## run the long tests: kills, properties, large sizes and most of the browser's
+test-long: .venv/.dev ## run the long tests: kills, upgrades, properties, large sizes and the browser
 	$(PYTEST) -m long $(ARGS)
 
 SERVERS ?= postgresql-14 postgresql-18 mysql-8.4

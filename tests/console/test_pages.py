@@ -1,10 +1,13 @@
 import threading
 from datetime import UTC, datetime, timedelta
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.console.conftest import follow, on_both_stores, press, shows
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.long
 
 URGENT = {"tier1Expression": "deltas.t.sampleRecords.some(r => r.priority > 1)"}
 ASKING = {"tier2Decision": {"question": "Is it urgent?"}}

@@ -3,9 +3,13 @@
 import threading
 from collections import Counter
 
+import pytest
+
 from tests.faults.audit import Audit
 from tests.faults.workload import Workload
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.long
 
 
 def test_a_rolling_upgrade_loses_and_repeats_nothing(site, old):

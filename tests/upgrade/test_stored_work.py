@@ -4,6 +4,9 @@ import json
 from collections import defaultdict
 
 import httpx2
+import pytest
+
+pytestmark = pytest.mark.long
 
 TABLES = ("polled", "captured")
 GATES = {

@@ -81,14 +81,15 @@ SELECT c.relkind, has_table_privilege(c.oid, 'SELECT'),
 FROM pg_class c WHERE c.oid = to_regclass({})
 """
 
-# A busy session reports its counts up to ten seconds late. A standby counts nothing that it replays.
+# A session reports its counts up to ten seconds late, and before version 15 not at all while it is idle.
+# A standby counts nothing that it replays.
 _WRITE_HINT = """
 WITH RECURSIVE tree (oid) AS (
     SELECT to_regclass({})::oid UNION SELECT inhrelid FROM pg_inherits JOIN tree ON inhparent = tree.oid)
 SELECT sum(pg_stat_get_tuples_inserted(oid) + pg_stat_get_tuples_updated(oid)),
     sum(pg_stat_get_tuples_deleted(oid)), sum(relfilenode::int8 + relnatts), pg_last_wal_replay_lsn()::text
 FROM tree JOIN pg_class USING (oid)
-HAVING current_setting('track_counts')::bool
+HAVING current_setting('track_counts')::bool AND current_setting('server_version_num')::int >= 150000
     AND sum(greatest(relpages * 8192::int8, pg_stat_get_live_tuples(oid) * 100)) >= {}
 """
 
