@@ -4,6 +4,8 @@ import asyncio
 import socket
 import threading
 from contextlib import closing
+from dataclasses import replace
+from datetime import timedelta
 
 from tests.support.model_server import HANG, ModelServer
 from tests.support.sql import sql, transaction
@@ -12,6 +14,7 @@ from wakegate.engine import checker
 from wakegate.engine.service import Daemon
 from wakegate.operations.agents import agent_tools
 from wakegate.settings.load import load_settings
+from wakegate.store import leases
 from wakegate.store.database import Store
 
 QUIET = {"wakeGate": {"skipIfUnchanged": True}}
@@ -123,3 +126,23 @@ async def test_a_listener_that_cannot_connect_shows_and_reloads_leave_only_one(p
         finally:
             sql(postgres.url(), f"ALTER DATABASE {database} ALLOW_CONNECTIONS true")
             await daemon.stop()
+
+
+async def test_a_check_that_outlasted_its_lease_doubles_no_signal_of_the_next(sqlite_install, monkeypatch):
+    install, claim = sqlite_install, leases.claim_due
+
+    def with_the_old_checks(*arguments):
+        checks = claim(*arguments)
+        old = (replace(e, lease="expired", claimed_at=e.claimed_at - timedelta(minutes=1)) for e in checks)
+        return [*old, *checks]
+
+    monkeypatch.setattr(leases, "claim_due", with_the_old_checks)
+    install.sql("INSERT INTO signal (routine_id, payload) VALUES (:id, '7')", id=install.add())
+    with closing(Store(install.url)) as store:
+        daemon = Daemon(load_settings(install.file), store, agent_tools)
+        daemon.start()
+        try:
+            [wake] = await asyncio.to_thread(install.receiver.wait_for)
+        finally:
+            await daemon.stop()
+    assert [each["payload"] for each in wake["signals"]] == [7]

@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import cache, lru_cache, partial
+from operator import attrgetter
 
 import structlog
 
@@ -303,9 +304,15 @@ def _may_be_quiet(check: Check) -> bool:
 
 
 def _rows_of(tx: Tx, checks: Sequence[Check]) -> dict[Check, RoutineRow]:
-    """Without those that were edited or deleted since their claim."""
+    """Without those that were edited, deleted or claimed anew since their claim."""
+    # In an outage a check can wait for longer than its lease, and then meet its successor in one batch.
+    latest = {each.id: each for each in sorted(checks, key=attrgetter("claimed_at"))}
     rows = rows_of(tx, checks)
-    return {each: row for each in checks if (row := rows.get(each.id)) and row.revision == each.revision}
+    return {
+        each: row
+        for each in checks
+        if latest[each.id] is each and (row := rows.get(each.id)) and row.revision == each.revision
+    }
 
 
 def _validate_all(app: App, checks: list[Check]) -> tuple[dict[str, tuple[int, Outline]], list[Refusal]]:
