@@ -80,7 +80,10 @@ def _timed(rig, data):
         site.add_many(range(data.owners))
         daemon = site.start()
         site.taken_in()
-        site.sweep({row["owner_id"] for row in rig.change(site.url, data, 1)})
+        [changed] = rig.change(site.url, data, 1)
+        site.sql(f"UPDATE user_routine SET next_run_at = now() WHERE name = '{changed['owner_id']}'")
+        rig.sink.take(1)
+        site.until_none("SELECT 1 FROM user_routine WHERE live_run_id IS NOT NULL")
         ids = {"run": site.runs()[0]["id"]}
         ids["row"] = site.sql("SELECT min(id) AS id FROM tasks WHERE owner_id = 7")[0]["id"]
         site.sql(_HISTORY)
