@@ -80,6 +80,7 @@ def _timed(rig, data):
         site.add_many(range(data.owners))
         daemon = site.start()
         site.taken_in()
+        rig.sink.take(0)  # what the commands of the other size woke
         [changed] = rig.change(site.url, data, 1)
         site.sql(f"UPDATE user_routine SET next_run_at = now() WHERE name = '{changed['owner_id']}'")
         rig.sink.take(1)
