@@ -28,7 +28,10 @@ def sign_in(page, token):
 
 
 @contextmanager
-def reconfigured(site, **settings):
+def reconfigured(site, **given):
+    """A value of None leaves that setting as it is."""
+    settings = {name: value for name, value in given.items() if value is not None}
+
     def reload(values):
         count = site.daemon.log.count("settings_reloaded")
         site.configure(**values)

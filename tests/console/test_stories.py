@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.console.conftest import WATCHING, follow, on_both_stores, press, shows
-from tests.console.reloading import reloaded
+from tests.console.forms import reconfigured
 from tests.support.daemon import TOKEN
 from tests.support.waiting import eventually
 from tests.support.website import Website
@@ -86,7 +86,7 @@ def test_entities_show_their_health_and_trouble_is_above_the_fold(site, page):
         web.pages["/"] = [{"id": 1}, {"id": 2}]
         news = {"kind": "http", "url": web.url, "poll_seconds": 0.001}
         hook = {"kind": "webhook", "verify": "bearer", "secret": TOKEN}
-        with reloaded(site, entities=site.settings["entities"] | {"News": news, "Hook": hook}):
+        with reconfigured(site, entities=site.settings["entities"] | {"News": news, "Hook": hook}):
             site.add(config={"watchedEntities": [{"entityName": "News"}]})
             site.check()
             sent = page.request.post(

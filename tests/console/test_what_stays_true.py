@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tests.console.caching import browser, has_cache  # noqa: F401
 from tests.console.conftest import follow, press, shows
-from tests.console.reloading import reloaded
+from tests.console.forms import reconfigured
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.long
@@ -74,7 +74,7 @@ def test_retry_is_offered_only_while_it_can_work_and_keeps_the_errors(site, page
     indirect=["has_cache"],
 )
 def test_the_models_are_paid_once_and_the_spend_says_what_is_known(site, page, price):
-    with reloaded(site, models={"decision": site.models.decision_model(price=price)} if price else None):
+    with reconfigured(site, models={"decision": site.models.decision_model(price=price)} if price else None):
         routine = site.watch(gate=ASKING)
         site.ticket(1)
         site.models.say(0.2)
