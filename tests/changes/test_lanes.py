@@ -46,6 +46,33 @@ def test_a_poll_leaves_a_slow_watch_to_a_poll_in_its_own_lane(empty, hurried):
 
 
 @pytest.mark.parametrize("database", ["postgres"])
+def test_a_lane_rests_after_a_poll_but_not_for_a_filter_that_ran_out_of_time(empty, monkeypatch):
+    monkeypatch.setattr(batches, "LANE_SECONDS", (0.1, 0.1, *batches.LANE_SECONDS[2:]))
+    monkeypatch.setattr(batches, "QUERY_SECONDS", 1.5)
+    monkeypatch.setattr("wakegate.changes.scan.REST_FACTOR", 1e6)
+    bench, trigger = with_burden(empty.with_tickets()), {"onChange": True}
+    poller = bench.tracker.poller
+    bench.watch(extraFilter=ENDLESS, trigger=trigger)
+    fill_burden(bench)
+
+    def poll_each_lane():
+        bench.tracker.poll("Tickets", 0)
+        polled = []
+        while lanes := poller.lanes_waiting("Tickets"):
+            poller.poll_demoted("Tickets", lanes[0])
+            polled.append(lanes[0])
+        return polled
+
+    assert poll_each_lane() == [1, 2]
+    bench.sql("DELETE FROM burden")
+    later = bench.watch(extraFilter=f"id > 0 AND {ENDLESS}", trigger=trigger)
+    fill_burden(bench)
+    assert poll_each_lane() == []  # the second lane rests
+    assert bench.tracker.scan([later.id], 1).failed[later.id].lane == 2
+    assert poll_each_lane() == [2]
+
+
+@pytest.mark.parametrize("database", ["postgres"])
 def test_an_edit_waits_for_the_last_changes_of_a_filter_that_was_put_back(empty, hurried):
     bench = with_burden(empty.with_tickets())
     routine = bench.watch(extraFilter=ENDLESS)

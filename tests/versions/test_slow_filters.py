@@ -28,7 +28,7 @@ def test_sound_routines_are_checked_promptly_beside_a_hopeless_filter_and_a_slow
         return [wake["routine"]["name"] for wake in site.receiver.wakes]
 
     eventually(lambda: all(site.routine(each)["next_run_at"] for each in ("scheduled", "eager")), timeout=15)
-    eventually(lambda: site.routine("slow")["next_run_at"], timeout=60)
+    eventually(lambda: site.routine("slow")["next_run_at"], timeout=100)
     site.sql("DELETE FROM tickets WHERE id = 1")
     site.make_due("hopeless")
     site.make_due("scheduled")

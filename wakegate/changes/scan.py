@@ -285,6 +285,8 @@ def _place(subscription: Subscription) -> tuple[str, str]:
 
 
 _REST_SECONDS, FRESH_SECONDS = 600, 1
+REST_FACTOR = 4
+"""The rest after a poll is this many times as long, so polls take at most a fifth of the source's time."""
 
 
 class ChangePoller:
@@ -297,6 +299,8 @@ class ChangePoller:
         self._found: dict[str, tuple[set[str], float]] = {}
         self._demote: dict[tuple[str, int], set[str]] = {}
         """By entity and lane, the routines that wait for a poll there."""
+        self._resting: dict[tuple[str, int], float] = {}
+        """By entity and lane, when to poll there again."""
 
     def poll(self, entity_name: str, watch_ids: Collection[int] | None = None, lane: int = LAST_LANE) -> bool:
         """With `watch_ids`, the entity's other watches are left out."""
@@ -307,15 +311,21 @@ class ChangePoller:
         )
 
     def lanes_waiting(self, entity_name: str) -> list[int]:
-        return sorted(lane for name, lane in tuple(self._demote) if name == entity_name.casefold())
+        ready = (each for each in tuple(self._demote) if self._resting.get(each, 0) <= time.monotonic())
+        return sorted(lane for name, lane in ready if name == entity_name.casefold())
 
     def poll_demoted(self, entity_name: str, lane: int) -> bool:
-        waiting = self._demote.pop((entity_name.casefold(), lane), set())
+        key, began = (entity_name.casefold(), lane), time.monotonic()
+        waiting = self._demote.pop(key, set())
 
         def select(tx: Tx) -> list[Subscriber]:
             return [each for each in subscriptions.polled(tx, entity_name) if each.routine_id in waiting]
 
-        return self._poll(entity_name, lane, select)
+        has_asked, now = self._poll(entity_name, lane, select), time.monotonic()
+        # A filter that ran out of time rests alone: the others in its lane must not pay for it.
+        if all(self._failing.get(each, 0) <= now for each in waiting):
+            self._resting[key] = now + REST_FACTOR * (now - began)
+        return has_asked
 
     def _poll(self, entity_name: str, lane: int, select: Callable[[Tx], list[Subscriber]]) -> bool:
         asked: set[str] = set()

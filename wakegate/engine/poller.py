@@ -4,6 +4,7 @@ import asyncio
 import time
 from functools import partial
 
+from wakegate.changes.scan import REST_FACTOR
 from wakegate.changes.source import LAST_LANE
 from wakegate.engine.loops import Supervisor, Wakeup
 from wakegate.engine.replica import Replica
@@ -53,10 +54,9 @@ class Poller:
             self._replica.wakeups.check.set()
 
     async def _poll_demoted(self, entity: str, lane: int) -> None:
-        started, tracker = time.monotonic(), self._replica.app.tracker
-        if await self._replica.reading([entity], tracker.poller.poll_demoted, entity, lane, lane=lane):
+        poller = self._replica.app.tracker.poller
+        if await self._replica.reading([entity], poller.poll_demoted, entity, lane, lane=lane):
             self._replica.wakeups.check.set()
-        await asyncio.sleep(4 * (time.monotonic() - started))
 
     async def _poll_politely(self, entity: str, wakeup: Wakeup) -> None:
         started = time.monotonic()
@@ -65,8 +65,7 @@ class Poller:
             if (entity, lane) not in self._slow or self._slow[entity, lane].done():
                 self._slow[entity, lane] = self._supervisor.start(self._poll_demoted(entity, lane))
         if own := self._replica.settings.entities.get(entity):
-            # However large the table, polling takes at most a fifth of the source's time.
-            wakeup.set(max(own.poll_seconds, 4 * (time.monotonic() - started)))
+            wakeup.set(max(own.poll_seconds, REST_FACTOR * (time.monotonic() - started)))
 
     def wake(self, entity: str, after: float = 0) -> None:
         if loop := self._loops.get(entity.casefold()):
