@@ -1,8 +1,11 @@
 """What a gate has skipped adds up, and is not read again at each check."""
 
+import itertools
 import json
 import random
 from contextlib import contextmanager
+
+import sqlalchemy as sa
 
 from tests.promises.conftest import gated
 from wakegate.store import changes
@@ -45,6 +48,21 @@ def test_a_long_backlog_stays_exact_and_is_not_read_again(desk, monkeypatch):
     desk.file_issues(2000)
     desk.run_due()
     assert json.loads(desk.checks()[-1]["context"])["deltas"]["t"]["pendingKeys"] == [2000]
+
+
+def test_sqlite_does_not_compare_each_new_row_with_the_whole_backlog(open_desk, sqlite_store_url):
+    desk, thousands = open_desk(sqlite_store_url), itertools.count()
+
+    def count_instructions(connection, *_):
+        connection.set_progress_handler(lambda: next(thousands) < 0, 1000)
+
+    desk.following(gated())
+    desk.file_issues(1, 1200)
+    assert desk.run_due() == []
+    desk.file_issues(2001, 2600)
+    sa.event.listen(desk.store.engine, "checkout", count_instructions)
+    assert desk.run_due() == []
+    assert 0 < next(thousands) * 1000 < 600 * 1200
 
 
 def test_the_history_keeps_a_skipped_signal_once_and_a_backtest_still_counts_it(plain):

@@ -153,7 +153,11 @@ def entries(
 
     With `only_unread_rows`, a row's pending changes come only if it also has an unread one.
     """
+    rows: list[tuple[int, ...]]
     rows = [(n, part, *each) for n, ranges in readers.items() for part, each in enumerate(ranges)]
+    if only_unread_rows:
+        # Each range with each of its reader's, since SQLite would pair them again for every change.
+        rows = [(*row, e.stream, max(e.woken, e.checked), e.last) for row in rows for e in readers[row[0]]]
     if rows:
         with tx.run(_entries(tx.dialect, only_unread_rows), rows=rows, after=after) as found:
             yield from map(Entry._make, found)
@@ -161,20 +165,23 @@ def entries(
 
 @cache
 def _entries(dialect: Dialect, only_unread_rows: bool) -> sa.Executable:
-    given = dialect.batch(dict.fromkeys(("reader", "part", *VersionRange._fields), INTEGER))
+    names, unread = ("reader", "part", *VersionRange._fields), ("new_stream", "new_after", "new_last")
+    given = dialect.batch(dict.fromkeys((*names, *unread) if only_unread_rows else names, INTEGER))
     g, after = given.c, sa.bindparam("after", type_=TEXT)
+    if only_unread_rows:
+        is_new = (c.stream == g.new_stream) & (c.version > g.new_after) & (c.version <= g.new_last)
+        new_rows = sa.select(*(g[name] for name in names), c.row_key).join_from(given, watch_change, is_new)
+        new = new_rows.distinct().cte("new").prefix_with("MATERIALIZED")
+        g = new.c
+        # Adding 0 keeps the planner from the index on versions, and so from reading all that is pending.
+        inside = (c.stream == g.stream) & (c.version + 0 > g.woken) & (c.version + 0 <= g.last)
+        joined = new.join(watch_change, inside & dialect.same_key(c.row_key, g.row_key))
+    else:
+        inside = (c.stream == g.stream) & (c.version > g.woken) & (c.version <= g.last)
+        joined = given.join(watch_change, inside)
     # Shorter keys first puts whole numbers in their natural order.
     length, key = sa.func.length(c.row_key), c.row_key.collate(dialect.binary_collation)
     is_unread = c.version > g.checked
-    inside = (c.stream == g.stream) & (c.version > g.woken) & (c.version <= g.last)
-    joined = given.join(watch_change, inside)
-    if only_unread_rows:
-        new_rows = sa.select(g.reader, c.row_key).select_from(joined).where(is_unread).distinct()
-        new = new_rows.cte("new").prefix_with("MATERIALIZED")
-        is_same = dialect.same_key(c.row_key, new.c.row_key)
-        # Adding 0 keeps the planner from the index on versions, and so from reading all that is pending.
-        inside = (c.stream == g.stream) & (c.version + 0 > g.woken) & (c.version + 0 <= g.last)
-        joined = new.join(given, g.reader == new.c.reader).join(watch_change, inside & is_same)
     return (
         sa.select(g.reader, length, c.row_key, is_unread, c.old_hash, c.new_hash)
         .add_columns(
