@@ -11,7 +11,7 @@ from tests.support.mariadb import MariaDB
 from tests.support.mysql import MySQL
 from tests.support.postgres import Postgres
 from tests.support.receiver import Receiver
-from tests.support.sql import keeping_connections
+from tests.support.sql import keeping_connections, share_compiled_statements
 from tests.support.tools import SERVER_KIND
 from tests.versions import selection
 
@@ -19,6 +19,11 @@ from tests.versions import selection
 def pytest_configure(config):
     config.pluginmanager.register(selection)
     gc.set_threshold(100_000, 20, 20)
+    share_compiled_statements()
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """A daemon inside the test's process, driven one round at a time."""
 
 import json
+from functools import cached_property
 
 import pytest
 from prometheus_client import REGISTRY
@@ -22,16 +23,23 @@ class Site(Install):
         self.sql("CREATE TABLE tickets (id integer PRIMARY KEY, status text, priority integer)")
         self.configure(entities={"Tickets": {"table": "tickets"}})
 
+    @cached_property
+    def store(self):
+        """One for all rounds, since connections are slow to open."""
+        return Store(self.url)
+
+    def close(self):
+        super().close()
+        self.store.close()
+
     async def once(self):
         """What `wakegate run --once` does. Returns the wakes that it delivered."""
         before, faults = len(self.receiver.requests), REGISTRY.get_sample_value("wakegate_duty_errors_total")
-        store = Store(self.url)
-        daemon = Daemon(load_settings(self.file), store, agent_tools)
+        daemon = Daemon(load_settings(self.file), self.store, agent_tools)
         try:
             await daemon.once()
         finally:
             await daemon.stop()
-            store.close()
         assert REGISTRY.get_sample_value("wakegate_duty_errors_total") == faults
         return self.receiver.wakes[before:]
 

@@ -23,6 +23,7 @@ def skipped_share(classifier, texts):
     return sum(1 - classifier.judge(each).chance for each in texts) / len(texts)
 
 
+@pytest.mark.long
 def test_the_stated_confidence_is_honest():
     broken = skipping = 0
     for seed in range(40):

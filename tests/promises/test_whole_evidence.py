@@ -57,6 +57,9 @@ def test_a_bulk_write_wakes_only_for_the_rows_that_matter_and_lists_them_first(d
     assert [row["record"]["id"] for row in desk.rows_of(wake, 2000)] == list(range(1, 3001))
 
 
+@pytest.mark.parametrize(
+    ("store_url", "mode"), [("sqlite", "capture"), ("postgres", "watermark")], indirect=True
+)
 def test_rows_past_ten_thousand_are_a_doubt_and_can_all_be_fetched(desk):
     desk.following(gated())
     desk.file_issues(1, 10_050, body="'issue ' || n")

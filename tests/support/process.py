@@ -9,9 +9,17 @@ import threading
 import time
 from multiprocessing.connection import wait
 
+_PRELOADED = ("cli.main", "cli.daemon", "web.app", "web.api.app", "sources.registry", "targets.registry")
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    [__name__, "wakegate.cli.main", "wakegate.cli.daemon", "wakegate.web.app", "alembic", "psycopg"]
+    [
+        __name__,
+        "alembic",
+        "psycopg",
+        "sqlglot.dialects.postgres",
+        "sqlglot.dialects.sqlite",
+        *(f"wakegate.{each}" for each in _PRELOADED),
+    ]
 )
 _REAPING = threading.Lock()  # multiprocessing lets only one thread read an exit status
 

@@ -4,7 +4,7 @@ import re
 from contextlib import contextmanager
 from functools import lru_cache
 
-from sqlalchemy import NullPool, create_engine, text
+from sqlalchemy import Engine, NullPool, create_engine, event, text
 
 _POSTGRES = {"options": "-c search_path=public,wakegate", "connect_timeout": 10}
 _kept = {}
@@ -59,3 +59,19 @@ def transaction(url):
     """Yield a function like `sql` whose statements share one transaction, committed when the block ends."""
     with _engine(url).begin() as connection:
         yield lambda statement, /, **params: _run(connection, statement, params)
+
+
+class _Compiled(dict):
+    """SQLAlchemy's keys begin with an engine's own dialect object. These begin with its name."""
+
+    def get(self, key):
+        return super().get((key[0].name, *key[1:]))
+
+    def __setitem__(self, key, compiled):
+        super().__setitem__((key[0].name, *key[1:]), compiled)
+
+
+def share_compiled_statements():
+    """Each test has engines of its own, and compiling statements anew would take a fifth of its time."""
+    shared = _Compiled()
+    event.listen(Engine, "engine_connect", lambda opened: opened.execution_options(compiled_cache=shared))

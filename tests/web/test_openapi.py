@@ -14,6 +14,7 @@ CHECKS = (
 )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("service", ["postgres"], indirect=True)
 def test_no_request_breaks_the_api_or_its_document(service):
     api = service.client()
