@@ -1,4 +1,6 @@
 import json
+import re
+import uuid
 
 import pytest
 from playwright.sync_api import expect
@@ -137,6 +139,25 @@ def test_many_rows_are_counted_on_request(site, page):
     field(page, "Filter").fill("priority = 1")
     press(page, "Count the matches")
     shows(page, "1,250 rows match")
+
+
+@pytest.mark.parametrize("site", ["postgres"], indirect=True)
+def test_the_rows_are_those_that_the_owner_may_see(site, page):
+    role = f"ann_{uuid.uuid4().hex}"
+    site.sql(f"""CREATE ROLE {role}; CREATE TABLE notes (id integer PRIMARY KEY, body text, secret text);
+        INSERT INTO notes SELECT n, CASE WHEN n > 1200 THEN 'theirs' ELSE 'hers' END, 'hidden'
+            FROM generate_series(3000, 1, -1) n;
+        GRANT SELECT (id, body) ON notes TO {role}; ALTER TABLE notes ENABLE ROW LEVEL SECURITY;
+        CREATE POLICY own ON notes USING (body = 'hers')""")
+    [ann] = site.sql("INSERT INTO app_user (name, db_role) VALUES (:role, :role) RETURNING id", role=role)
+    with reconfigured(site, entities=site.settings["entities"] | {"Notes": {"table": "notes"}}):
+        page.goto(f"routines/{site.add(user_id=ann['id'])}/edit?view=builder")
+        watch(page, "Notes")
+        press(page, "Count the matches")
+        shows(page, "1,200 rows in Notes")
+        require(page, "body", "is", "hers")
+        shows(page, "10 of 10 rows would pass")
+        expect(page.get_by_role("main")).not_to_contain_text(re.compile("theirs|hidden"))
 
 
 def test_mistakes_are_marked_at_the_builder_s_own_fields_and_the_columns_stay_in_view(site, page):

@@ -26,7 +26,7 @@ from wakegate.store.changes import Change
 from wakegate.store.database import Store, Tx
 from wakegate.store.keys import KeyChange
 from wakegate.store.subscriptions import Subscription
-from wakegate.store.watches import Spec, Watch
+from wakegate.store.watches import Watch
 
 PRUNE_SECONDS = 600
 
@@ -221,14 +221,14 @@ class Tracker:
         shown = partial(self.shown, spec.entity, spec.role)
         return [{each.key: shown(each.sample) for each in rows if each.sample} for rows in found]
 
-    def first_rows(self, entity_name: str, condition: str, most: int) -> tuple[Entity, list[dict[str, Any]]]:
-        """Some rows that meet a filter, read without a role. Raises Invalid or SourceError."""
-        spec = Spec(entity_name.casefold(), condition)
-        with self._sources.scan(entity_name, None) as scan:
-            rows = scan.first_rows(Watch(0, spec.entity, None, spec.text), most)
+    def first_rows(self, routine: Routine, most: int) -> tuple[Entity, list[dict[str, Any]]]:
+        """Some rows of its first watch, read with its rights. Raises Invalid or SourceError."""
+        spec = spec_of(self._sources.settings, routine, routine.config.watched_entities[0])
+        with self._sources.scan(spec.entity, spec.role) as scan:
+            rows = scan.first_rows(Watch(0, spec.entity, spec.role, spec.text), most)
         for failure in scan.failed.values():
             raise failure
-        return scan.entity, [self.shown(entity_name, None, each) for each in rows]
+        return scan.entity, [self.shown(spec.entity, spec.role, each) for each in rows]
 
     def shown(self, entity_name: str, role: str | None, sample: str) -> dict[str, Any]:
         """A logged row, without the columns that are hidden by now."""

@@ -14,7 +14,7 @@ from wakegate.changes.source import SourceError
 from wakegate.engine.app import App
 from wakegate.model.config import WakeConfiguration
 from wakegate.model.errors import Invalid
-from wakegate.model.routine import Routine
+from wakegate.model.routine import Owner, Routine
 from wakegate.operations.results import Result, check_limit
 from wakegate.settings.root import Settings, named
 from wakegate.settings.secrets import hidden
@@ -41,11 +41,11 @@ class Peeked(Result):
     has_more: bool
 
 
-def peek(app: App, name: str, condition: str = "", limit: int = 10) -> Peeked:
-    """An entity's columns and some of its rows, as a routine without an owner would see them."""
+def peek(app: App, name: str, condition: str = "", limit: int = 10, owner: Owner | None = None) -> Peeked:
+    """An entity's columns and some of its rows, as a routine of this owner would see them."""
     check_limit(limit)
     name, own = named("entity", app.settings.entities, name)
-    entity, rows = app.tracker.first_rows(name, condition, limit + 1)
+    entity, rows = app.tracker.first_rows(_watching(name, condition, owner), limit + 1)
     columns = [
         PeekedColumn(
             name=each.name, type=each.type, is_key=each in entity.key, is_masked=each.name in entity.masked
@@ -62,11 +62,14 @@ def peek(app: App, name: str, condition: str = "", limit: int = 10) -> Peeked:
     )
 
 
-def count_rows(app: App, name: str, condition: str = "") -> int:
+def count_rows(app: App, name: str, condition: str, owner: Owner | None) -> int:
     """Of those that `peek` shows. It reads them all, as the first scan of a watch does."""
-    watch = {"entityName": name, "alias": "rows", "extraFilter": condition}
-    now = datetime.now(UTC)
-    routine = Routine(
+    return app.tracker.preview(_watching(name, condition, owner)).deltas["rows"].total_matching_count
+
+
+def _watching(name: str, condition: str, owner: Owner | None) -> Routine:
+    watch, now = {"entityName": name, "alias": "rows", "extraFilter": condition}, datetime.now(UTC)
+    return Routine(
         id=str(uuid.uuid4()),
         name=name,
         target_type="Agent",
@@ -74,8 +77,8 @@ def count_rows(app: App, name: str, condition: str = "") -> int:
         created_at=now,
         saved_at=now,
         config=WakeConfiguration.read({"watchedEntities": [watch]}),
+        owner=owner,
     )
-    return app.tracker.preview(routine).deltas["rows"].total_matching_count
 
 
 def settings_for(place: str) -> tuple[str, dict[str, str]]:

@@ -16,7 +16,7 @@ from wakegate.changes.source import SourceError
 from wakegate.engine.app import App
 from wakegate.model.config import WakeConfiguration, WakeGate, WatchedEntity, read_object, storable_json
 from wakegate.model.errors import Invalid
-from wakegate.model.routine import Routine, RoutineRow, parse
+from wakegate.model.routine import Owner, Routine, RoutineRow, parse
 from wakegate.model.schedule import Schedule
 from wakegate.model.zones import zone_named
 from wakegate.operations.definition import Definition, row_of
@@ -46,6 +46,7 @@ class Review:
     mistakes: list[Mistake] = field(default_factory=list)
     row: RoutineRow = field(init=False)
     """Without the fields that could not be read. It is only for trying out."""
+    owner: Owner | None = None
     sound: Routine | None = None
     """Likewise, if each of its watches could be read and is of a known entity."""
 
@@ -76,6 +77,7 @@ def review(app: App, typed: Mapping[str, str], *, reference: str | None = None) 
         row = found.row = _row(found, tx, definition, routine_in(tx, reference) if reference else None)
     _schedule(found, row.schedule, tx.now)
     routine = parse(row._replace(wake_configuration=None))
+    found.owner = routine.owner
     config, has_all_watches = _configuration(found, row.wake_configuration)
     routine = replace(routine, config=config)
     _target(found, app, routine)

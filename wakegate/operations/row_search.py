@@ -8,6 +8,7 @@ from wakegate.changes.entity import Entity, shorten
 from wakegate.changes.source import SourceError
 from wakegate.engine.app import App
 from wakegate.model.errors import Invalid
+from wakegate.operations.entities import peek
 from wakegate.operations.results import Result
 from wakegate.settings.sources import StoredSettings
 
@@ -37,7 +38,7 @@ def rows_like(app: App, entity: Entity, words: str) -> list[Suggestion]:
     quoted = (name.replace('"', '""') for name in names)
     condition = " OR ".join(f"""instr(lower("{name}"), lower('{literal}')) > 0""" for name in quoted)
     try:
-        rows = app.tracker.first_rows(entity.name, condition, MOST)[1]
+        rows = peek(app, entity.name, condition, MOST).rows
     except Invalid, SourceError:
         return []
     return [_suggestion(entity, row, names[0]) for row in rows]

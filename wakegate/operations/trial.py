@@ -84,8 +84,7 @@ def _change(app: App, entity: str, role: str | None, found_at: datetime, entry: 
 
 
 def _present(app: App, draft: Routine) -> list[RowChange]:
-    watched = draft.config.watched_entities[0]
-    entity, rows = app.tracker.first_rows(watched.entity_name, watched.extra_filter, MOST_CHANGES)
+    entity, rows = app.tracker.first_rows(draft, MOST_CHANGES)
     keys = ([row.get(column.name) for column in entity.key] for row in rows)
     return [RowChange(key if key[1:] else key[0], "added", row) for key, row in zip(keys, rows, strict=True)]
 

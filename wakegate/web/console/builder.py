@@ -13,7 +13,7 @@ from wakegate.changes.source import SourceError
 from wakegate.engine.app import App
 from wakegate.model.config import storable_json
 from wakegate.model.errors import Invalid
-from wakegate.model.routine import RoutineRow
+from wakegate.model.routine import Owner, RoutineRow
 from wakegate.model.zones import zone_named
 from wakegate.operations.backtest import Backtest, backtest
 from wakegate.operations.definition import json_in
@@ -212,9 +212,8 @@ def preview(app: App, typed: Fields, found: Review, reference: str | None, step:
     if not own["entity"] or "entity" in wrong:
         return shown
     try:
-        _rows(
-            shown, app, own["entity"], "" if "filter" in wrong else own["filter"], count_all=step == "filter"
-        )
+        condition = "" if "filter" in wrong else own["filter"]
+        _rows(shown, app, own["entity"], condition, found.owner, count_all=step == "filter")
     except (Invalid, SourceError) as error:
         shown.faults["entity"] = str(error)
         return shown
@@ -242,8 +241,10 @@ def _schedule(shown: Preview, row: RoutineRow) -> None:
     shown.checks = [each.astimezone(zone_named(schedule.zone)) for each in ticks[:3]]
 
 
-def _rows(shown: Preview, app: App, entity: str, condition: str, *, count_all: bool) -> None:
-    rows = peek(app, entity, condition, ROWS_READ)
+def _rows(
+    shown: Preview, app: App, entity: str, condition: str, owner: Owner | None, *, count_all: bool
+) -> None:
+    rows = peek(app, entity, condition, ROWS_READ, owner)
     shown.rows = rows.model_copy(update={"rows": rows.rows[:ROWS_SHOWN]})
     shown.is_filtered, shown.count, shown.is_counted = (
         bool(condition.strip()),
@@ -252,4 +253,4 @@ def _rows(shown: Preview, app: App, entity: str, condition: str, *, count_all: b
     )
     if rows.has_more and count_all:
         with suppress(SourceError):
-            shown.count, shown.is_counted = count_rows(app, entity, condition), True
+            shown.count, shown.is_counted = count_rows(app, entity, condition, owner), True
