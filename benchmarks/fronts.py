@@ -31,6 +31,7 @@ list; list 999; list --state failing; show 7; explain 7; checks 7; revisions 7; 
 runs --status Failed; runs --id {run}; backtest 7; quality; quality 7; signal 8; wake 9; retry {failed}
 pause 7; resume 7; export 7 -o one.yaml; validate one.yaml; apply one.yaml; token list; schema; migrate
 explain 7 --row {row}; restore 7; peek Tasks; show each; explain each --key 1; wake each --key 1
+label each --key 1 --useful
 export -o all.yaml; apply all.yaml; validate; doctor; pause --all; resume --all
 """
 ROUTES = """
@@ -45,7 +46,7 @@ POST wakes?agent=triage; GET wakes?agent=triage; DELETE wakes/mine?agent=triage;
 PAGES = """
 ; routines; routines?search=999; routines/7; routines/7/runs; routines/7/state; routines/7/revisions
 routines/7/why; routines/7/edit; runs; runs?status=Failed; runs/{run}; entities; deleted; new
-routines/7/story?row={row}; routines/7/edit?view=builder; routines/7/delete; routines/7/learning
+routines/7/story?row={row}; routines/7/edit?view=builder; routines/7/delete; routines/each/learning
 routines/each; routines/each/keys; routines/each/keys?q=99; routines/each/keys?state=failing
 """
 _NEW = {"name": "new", "targetId": "triage", "cronExpression": "0 0 29 2 *"}
@@ -90,7 +91,8 @@ def _timed(rig, data):
         site.sql(_HISTORY)
         site.sql("UPDATE user_routine SET description = 'edited' WHERE name = '7'")
         watch = {"entityName": "Tasks", "alias": "tasks", "extraFilter": "id <= 100"}
-        site.add("each", keys.CONFIG | {"watchedEntities": [watch]})
+        gate = keys.CONFIG["wakeGate"] | {"learn": {}}
+        site.add("each", keys.CONFIG | {"watchedEntities": [watch], "wakeGate": gate})
         site.taken_in()
         keys.change(rig, site, 1)
         site.sql(keys.SLEEPERS.format(count=data.rows))

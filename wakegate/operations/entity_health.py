@@ -67,3 +67,9 @@ def entity_health(app: App) -> list[EntityHealth]:
             }
             found.append(EntityHealth.model_validate(facts))
     return sorted(found, key=lambda each: (each.state != "failing", each.name.casefold()))
+
+
+def failing_entities(app: App) -> list[EntityHealth]:
+    with app.store.read() as tx:
+        has_errors = entity_use.has_errors(tx)
+    return [each for each in entity_health(app) if each.state == "failing"] if has_errors else []

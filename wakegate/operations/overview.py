@@ -8,7 +8,7 @@ from typing import NamedTuple, get_args
 
 from wakegate.engine.app import App
 from wakegate.model.check import Tier
-from wakegate.operations.entity_health import EntityHealth, entity_health
+from wakegate.operations.entity_health import EntityHealth, failing_entities
 from wakegate.store import replicas, status, tallies
 
 LISTED = 6
@@ -75,7 +75,7 @@ class Overview:
 
 
 def overview(app: App, window: Window) -> Overview:
-    failing = [each for each in entity_health(app) if each.state == "failing"]
+    failing = failing_entities(app)
     with app.store.read() as tx:
         periods = [Period(start) for start in window.starts(tx.now)]
         since = periods[0].start

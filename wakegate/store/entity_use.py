@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from wakegate.store.changes import c
 from wakegate.store.database import Tx
+from wakegate.store.entities import entity
 from wakegate.store.subscriptions import s, subscription
 from wakegate.store.tables import user_routine
 from wakegate.store.watches import w, watch
@@ -27,6 +28,12 @@ def by_entity(tx: Tx) -> dict[str, Use]:
     sums = sa.select(w.entity, sa.func.count(r.id.distinct()), sa.func.max(r.last_checked_at), error)
     sums = sums.join_from(subscription, watch, w.id == s.watch_id).join(user_routine, r.id == s.routine_id)
     return {row[0]: Use(*row[1:]) for row in tx.run(sums.where(s.state != "closed").group_by(w.entity))}
+
+
+def has_errors(tx: Tx) -> bool:
+    """Whether any entity may be failing. With many routines, this is far quicker than `by_entity`."""
+    unread = sa.exists().where(r.check_error.startswith('entity "'))
+    return bool(tx.run(sa.select(unread | sa.exists().where(entity.c.error.is_not(None)))).scalar())
 
 
 def last_changes(tx: Tx) -> dict[str, datetime | None]:

@@ -178,7 +178,8 @@ def free_stranded(tx: Tx) -> None:
     run = user_routine_run.c
     left = dict.fromkeys(runs.left_waiting(tx, routine_key), (None, tx.now))
     routines.edit(tx, ("live_run_id", "next_run_at"), left, routine_key)
-    orphaned = runs.LIVE, run.key_id.is_not(None), ~sa.exists().where(k.id == run.key_id)
+    # The cast keeps SQLite from the index on keys, and so from reading every run that a key ever had.
+    orphaned = runs.LIVE, sa.cast(run.key_id, TEXT).is_not(None), ~sa.exists().where(k.id == run.key_id)
     ended = {
         "status": "Cancelled",
         "completed_at": NOW,
