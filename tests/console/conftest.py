@@ -102,7 +102,8 @@ def client(site):
 # Not for the session: while it lives, Playwright occupies the thread's event loop.
 @pytest.fixture(scope="package")
 def browser():
-    chromium = need("chromium", "apt-get install chromium")
+    # The shell is Chromium without its interface, and takes half the time.
+    chromium = shutil.which("chromium-headless-shell") or need("chromium", "apt-get install chromium")
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         flags = ["--no-first-run", *(f"--disable-{each}" for each in QUIET)]
