@@ -21,7 +21,6 @@ from wakegate.changes.scan import masked_changes
 from wakegate.changes.source import Scan, Sources, persistently
 from wakegate.changes.spool import Spool, SpoolFile
 from wakegate.changes.subscriptions import may_show, spec_of
-from wakegate.model.config import WatchedEntity
 from wakegate.model.delta import Doubt
 from wakegate.model.key import Key, KeySpace
 from wakegate.model.routine import Routine
@@ -87,7 +86,7 @@ def split(
         ranges = [part for each in positions for part in each._replace(woken=each.checked).ranges()]
         with store.read() as tx:
             rows = _net_changes(tx, ranges, (unsaved or {}).get(watched.key, ()))
-        addressed = partial(KeyChange, alias=watched.key, scope=_scope(sources.settings, routine, watched))
+        addressed = partial(KeyChange, alias=watched.key, scope=spec.scope)
         if watched is space.watch and mine:
             _Router(store, sources, routine, mine[-1], found, addressed).route(
                 rows, is_dry=unsaved is not None
@@ -127,11 +126,6 @@ def _net_changes(tx: Tx, ranges: Sequence[VersionRange], unsaved: Sequence[Chang
 
 def _is_start_over(doubts: Iterable[Doubt]) -> bool:
     return any(each.kind == "startedOver" for each in doubts)
-
-
-def _scope(settings: Settings, routine: Routine, watched: WatchedEntity) -> str:
-    spec = spec_of(settings, routine, watched)
-    return json.dumps([spec.entity, spec.role, spec.user_id])
 
 
 @dataclass
@@ -221,11 +215,8 @@ class _Router:
     def _read[T](self, work: Callable[[Scan, Watch], T]) -> T:
         def attempt() -> T:
             watch = self.subscription.watch
-            with self.sources.scan(watch.entity, watch.role) as scan:
-                result = work(scan, watch)
-            for failure in scan.failed.values():
-                raise failure
-            return result
+            with self.sources.scan_or_fail(watch.entity, watch.role) as scan:
+                return work(scan, watch)
 
         return persistently(attempt)
 
@@ -290,7 +281,7 @@ def _by_watch(
 
     As with a routine, changes outlast a new alias, but not a new entity or other rights.
     """
-    scopes = {each.key: _scope(settings, routine, each) for each in routine.config.watched_entities}
+    scopes = {each.key: spec_of(settings, routine, each).scope for each in routine.config.watched_entities}
     heirs = {scope: alias for alias, scope in reversed(scopes.items())}
     for _, row in groupby(entries, attrgetter("entry.key")):
         histories = defaultdict(list)

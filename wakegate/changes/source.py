@@ -7,7 +7,7 @@ knows nothing of routines, cursors or gates.
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -252,6 +252,14 @@ class Sources:
 
     def scan(self, name: str, role: str | None, lane: int = LAST_LANE) -> AbstractContextManager[Scan]:
         return self.of(name).scan(name, role, lane)
+
+    @contextmanager
+    def scan_or_fail(self, name: str, role: str | None) -> Iterator[Scan]:
+        """A scan in which no watch fails alone: the first failure is raised at its end."""
+        with self.scan(name, role) as scan:
+            yield scan
+        for failure in scan.failed.values():
+            raise failure
 
     def view(self, name: str, role: str | None) -> View:
         name, own = named("entity", self.settings.entities, name)

@@ -199,10 +199,8 @@ class Tracker:
             watch = watches.load(tx, [watch_id]).get(watch_id)
         if not watch:
             return {}
-        with self._sources.scan(watch.entity, watch.role) as scan:
+        with self._sources.scan_or_fail(watch.entity, watch.role) as scan:
             found = scan.current_rows(watch, row_keys)
-        for failure in scan.failed.values():
-            raise failure
         return {each.key: each.sample for each in found if each.sample}
 
     def rows_under(
@@ -214,20 +212,16 @@ class Tracker:
         """
         spec = spec_of(self._sources.settings, routine, watched)
         drafts = [Watch(0, spec.entity, spec.role, replace(spec, filter=each).text) for each in conditions]
-        with self._sources.scan(spec.entity, spec.role) as scan:
+        with self._sources.scan_or_fail(spec.entity, spec.role) as scan:
             found = [list(scan.current_rows(each, row_keys)) for each in drafts]
-        for failure in scan.failed.values():
-            raise failure
         shown = partial(self.shown, spec.entity, spec.role)
         return [{each.key: shown(each.sample) for each in rows if each.sample} for rows in found]
 
     def first_rows(self, routine: Routine, most: int) -> tuple[Entity, list[dict[str, Any]]]:
         """Some rows of its first watch, read with its rights. Raises Invalid or SourceError."""
         spec = spec_of(self._sources.settings, routine, routine.config.watched_entities[0])
-        with self._sources.scan(spec.entity, spec.role) as scan:
+        with self._sources.scan_or_fail(spec.entity, spec.role) as scan:
             rows = scan.first_rows(Watch(0, spec.entity, spec.role, spec.text), most)
-        for failure in scan.failed.values():
-            raise failure
         return scan.entity, [self.shown(spec.entity, spec.role, each) for each in rows]
 
     def shown(self, entity_name: str, role: str | None, sample: str) -> dict[str, Any]:

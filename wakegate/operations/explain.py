@@ -219,7 +219,7 @@ def _first(stop: Note) -> dict[str, Any]:
 
 def _timing(upcoming: datetime | None, now: datetime) -> Note | None:
     if not upcoming:
-        return Note(kind="ended", detail="its schedule has ended", mend="move or clear its end_at")
+        return lookup.ENDED
     if upcoming > now:
         return Note(kind="notDue", detail=f"it is not due until {iso(upcoming.replace(microsecond=0))}")
     return None

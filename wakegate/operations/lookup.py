@@ -14,6 +14,8 @@ from wakegate.store.history import Record
 from wakegate.store.owners import User
 from wakegate.store.routines import Scope
 
+ENDED = Note(kind="ended", detail="its schedule has ended", mend="move or clear its end_at")
+
 
 def find(app: App, reference: str, *, scope: Scope | None = None) -> RoutineRow:
     with app.store.read() as tx:

@@ -4,7 +4,6 @@ A run's snapshot has the versions that it read, so a run is known for certain. A
 rows, so one that does not list the row is found by its time.
 """
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -130,7 +129,7 @@ class RowPast:
                 self._keys[key_id], self._checked[key_id] = row.key, row.key.checked_version
         for alias, scope, change in row_history.in_keys(self.tx, ids, self.row_keys, MOST_CHANGES):
             is_own = alias == self.watched.key or alias not in config.aliases
-            if is_own and json.loads(scope) == [spec.entity, spec.role, spec.user_id]:
+            if is_own and scope == spec.scope:
                 yield change
 
     def events(self, changes: Sequence[LoggedChange]) -> list[RowEvent]:

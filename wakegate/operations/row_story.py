@@ -263,7 +263,7 @@ def _delay(line: RoutineLine) -> Note | None:
     if line.state == "failing":
         return Note(kind="failing", detail=f"it is failing: {line.last_error}")
     if line.state == "ended":
-        return Note(kind="ended", detail="its schedule has ended", mend="move or clear its end_at")
+        return lookup.ENDED
     if line.state == "deferred" or line.last_outcome == "deferred":
         return Note(kind="deferred", detail=f"its check was deferred: {line.last_reason}")
     return None

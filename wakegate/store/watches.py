@@ -55,6 +55,11 @@ class Spec:
         )
         return json.dumps(parts, separators=(",", ":"))
 
+    @property
+    def scope(self) -> str:
+        """Its entity, and the rights with which that is read. The keys' log stores it."""
+        return json.dumps([self.entity, self.role, self.user_id])
+
     @classmethod
     def from_text(cls, text: str) -> Self:
         entity, condition, columns, actors, *rest = from_json(text)

@@ -85,8 +85,10 @@ class Hooks:
             except Exception as error:
                 results = [error] * len(group)
             for (_, future), result in zip(group, results, strict=True):
-                if not future.done():
-                    future.set_exception(result) if isinstance(result, Exception) else future.set_result(
-                        result
-                    )
+                if future.done():
+                    continue
+                if isinstance(result, Exception):
+                    future.set_exception(result)
+                else:
+                    future.set_result(result)
         del self._waiting[name]
