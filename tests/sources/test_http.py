@@ -282,6 +282,7 @@ def test_a_fetch_is_taken_over_from_a_replica_that_died(pg_install, web):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(400)
 def test_a_hundred_thousand_rows_take_less_than_500_mb(sqlite_install, web):
     install = sqlite_install
     web.pages["/"] = rows = [

@@ -9,6 +9,7 @@ SLOW = f"id <= 200 AND {HOPELESS}"
 
 
 @pytest.mark.postgres(at_least=18)
+@pytest.mark.timeout(400)
 def test_sound_routines_are_checked_promptly_beside_a_hopeless_filter_and_a_slow_one_still_is(pg_install):
     site = pg_install
     site.sql("CREATE TABLE tickets (id int PRIMARY KEY, amount int, status text)")
