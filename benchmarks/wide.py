@@ -15,7 +15,7 @@ from tests.support.mariadb import MariaDB
 from tests.support.sql import sql
 
 DATA = Data(rows=200_000, owners=2000)
-ZONES = sorted(available_timezones())
+ZONES = sorted(each for each in available_timezones() if "/" in each)
 
 
 def plain(k):
