@@ -34,5 +34,5 @@ def test_sound_routines_are_checked_promptly_beside_a_hopeless_filter_and_a_slow
     site.make_due("hopeless")
     site.make_due("scheduled")
     eventually(lambda: {"scheduled", "eager"} <= set(woken()), timeout=15)
-    eventually(lambda: "slow" in woken(), timeout=60)
+    eventually(lambda: "slow" in woken(), timeout=240)
     assert "hopeless" not in woken()

@@ -94,7 +94,8 @@ class Scanner:
             # Whoever beat the second attempt began after the first was lost, so their scan is late enough.
             # Only the start of a subscription must be our own.
             due = (each for each in subscribers if attempt < 2 or each.routine_id in unsettled)
-            lost = self._attempt([each for each in due if each.state != "closed"], edited, lane, result)
+            scanned = [each for each in due if each.state != "closed"]
+            lost = self._attempt(scanned, edited, lane, result, tx.server)
             if not lost:
                 return
             load = partial(subscriptions.subscribers, routine_ids=lost)
@@ -106,6 +107,7 @@ class Scanner:
         edited: dict[str, list[Subscription]],
         lane: int,
         result: ScanResult,
+        server: object,
     ) -> set[str]:
         """Returns the routines for which another scan came first."""
         groups, lost = defaultdict(list), set()
@@ -113,7 +115,7 @@ class Scanner:
             groups[each.watch.entity, each.watch.role].append(each)
         for (entity, role), group in groups.items():
             loaded = {each.watch.id: each.watch for each in group}
-            writer = _Writer(self.store, dict(loaded))
+            writer = _Writer(self.store, server, dict(loaded))
             mine = [s for each in {each.routine_id for each in group} & edited.keys() for s in edited[each]]
             try:
                 with self.sources.scan(entity, role, lane) as scan:
@@ -143,6 +145,8 @@ class _Writer:
     """What one scan writes."""
 
     store: Store
+    server: object
+    """The store's, when the watches were loaded."""
     watches: dict[int, Watch]
     """As of the scan, apart from those that were lost or failed."""
     changed: set[int] = field(default_factory=set)
@@ -219,6 +223,8 @@ class _Writer:
     def _writing(self) -> Iterator[Tx]:
         try:
             with self.store.begin() as tx:
+                if tx.server != self.server:
+                    raise Busy("the store restarted during the scan")
                 yield tx
         except STORE_ERRORS as error:
             kind = Busy if is_contention(error) else SourceError

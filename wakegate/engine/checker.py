@@ -114,11 +114,13 @@ class Checker:
         asked = signals.routines_asked(tx, [check.id for check in checks])
         for check in checks if asked else ():
             check.asked_by = asked.get(check.id, ())
-        if not self._replica.has_keys:
-            return checks, parents
-        for row, some in keys.claim(tx, lease, seconds, room - len(checks), avoid, only_keys_by or tx.now):
-            checks += some
-            parents.append(Check.dry(row, tx.now))
+        if self._replica.has_keys:
+            room, due_by = room - len(checks), only_keys_by or tx.now
+            for row, some in keys.claim(tx, lease, seconds, room, avoid, due_by):
+                checks += some
+                parents.append(Check.dry(row, tx.now))
+        for check in checks:
+            check.server = tx.server
         return checks, parents
 
     async def _outline(self, checks: list[Check]) -> dict[str, Outline]:

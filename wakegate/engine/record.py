@@ -27,7 +27,11 @@ from wakegate.store.tables import by_table
 
 def record(tx: Tx, settings: Settings, checks: Sequence[Check]) -> Written[Check]:
     """It ends their leases. Of a check whose lease is lost, nothing is written."""
-    _drop_outdated(tx, checks)
+    if outdated := _outdated(tx, checks):
+        # Their requests stay unanswered and their times due, so they are claimed again.
+        for table, some in by_table(outdated):
+            leases.release(tx, table, [each.lease_key for each in some])
+        checks = [each for each in checks if each not in outdated]
     _cap_error_wakes(tx, settings, checks)
     updates = {each: _update(settings, each, each.verdict) for each in checks if each.verdict}
     ids, locked = set[str](), set[LeaseKey]()
@@ -38,18 +42,19 @@ def record(tx: Tx, settings: Settings, checks: Sequence[Check]) -> Written[Check
     done, rest = [each for each in checks if each.id in ids], [each for each in checks if each.id not in ids]
     if decided := [each for each in done if not each.is_quiet]:
         _follow_up(tx, settings, decided, updates)
-    return Written(
-        done, [e for e in rest if e.lease_key in locked], [e for e in rest if e.lease_key not in locked]
-    )
+    lost = [*outdated, *(each for each in rest if each.lease_key not in locked)]
+    return Written(done, [each for each in rest if each.lease_key in locked], lost)
 
 
-def _drop_outdated(tx: Tx, checks: Sequence[Check]) -> None:
-    """A key whose routine was edited during its check is checked again."""
-    if parents := {each.parent_id for each in checks if each.parent_id}:
-        revisions = routines.revisions(tx, parents)
-        for check in checks:
-            if check.parent_id and revisions.get(check.parent_id) != check.revision:
-                check.verdict, check.ready_at = None, tx.now
+def _outdated(tx: Tx, checks: Sequence[Check]) -> set[Check]:
+    """Those that began before the store restarted, and keys whose routine has been edited since."""
+    parents = {each.parent_id for each in checks if each.parent_id}
+    revisions = routines.revisions(tx, parents) if parents else {}
+    return {
+        each
+        for each in checks
+        if each.server != tx.server or (each.parent_id and revisions.get(each.parent_id) != each.revision)
+    }
 
 
 def _update(settings: Settings, check: Check, verdict: Verdict) -> CheckUpdate:

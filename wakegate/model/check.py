@@ -254,6 +254,8 @@ class Check:
     on_schedule: bool
     parent_id: str | None = None
     """Where `id` is a key's: the routine's."""
+    server: object = None
+    """The store's, as `Tx.server` gives it."""
     asked_by: Collection[Cause] = ()
     """Besides the schedule."""
     outline: Outline = field(init=False)

@@ -29,7 +29,8 @@ STORE_DOWN = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalErr
 # Set for each transaction, since behind PgBouncer a session's settings do not last. The idle
 # timeout frees the row locks of a replica that is suspended in the middle of a transaction.
 _PREPARE = f"""
-SELECT clock_timestamp(), set_config('search_path', '{SCHEMA}', true), set_config('TimeZone', 'UTC', true),
+SELECT clock_timestamp(), pg_postmaster_start_time(),
+       set_config('search_path', '{SCHEMA}', true), set_config('TimeZone', 'UTC', true),
        set_config('statement_timeout', %(statement)s, true), set_config('lock_timeout', %(lock)s, true),
        set_config('idle_in_transaction_session_timeout', %(idle)s, true),
        set_config('jit', 'off', true), set_config('random_page_cost', '1.1', true),
@@ -66,6 +67,9 @@ class Tx:
     now: datetime
     dialect: Dialect
     plans: Plans | None = None
+    server: object = None
+    """Differs after a restart or a failover. That may have lost commits, so versions and ids can come a
+    second time, and nothing that was read before it may be written after it."""
 
     def run(self, statement: sa.Executable, **values: Any) -> sa.CursorResult[*tuple[Any, ...]]:
         """Execute with named parameters, of which `now` is always one."""
@@ -150,7 +154,8 @@ class Store:
             return Tx(conn, now.replace(microsecond=now.microsecond // 1000 * 1000), self.dialect)
         bounds = {"statement": seconds, "lock": seconds and 5, "idle": seconds and self._idle_seconds}
         found = conn.exec_driver_sql(_PREPARE, {name: str(int(each * 1000)) for name, each in bounds.items()})
-        return Tx(conn, found.scalar_one().astimezone(UTC), self.dialect, self._plans)
+        now, server, *_ = found.one()
+        return Tx(conn, now.astimezone(UTC), self.dialect, self._plans, server)
 
 
 def announce(tx: Tx) -> None:
