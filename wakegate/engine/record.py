@@ -29,7 +29,7 @@ def record(tx: Tx, settings: Settings, checks: Sequence[Check]) -> Written[Check
     """It ends their leases. Of a check whose lease is lost, nothing is written."""
     if outdated := _outdated(tx, checks):
         # Their requests stay unanswered and their times due, so they are claimed again.
-        for table, some in by_table(outdated):
+        for table, some in by_table(list(outdated)):
             leases.release(tx, table, [each.lease_key for each in some])
         checks = [each for each in checks if each not in outdated]
     _cap_error_wakes(tx, settings, checks)
