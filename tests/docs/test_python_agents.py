@@ -67,7 +67,8 @@ def file_tickets(service, name, count=1):
 
     before = len(runs())
     service.sql("INSERT INTO tickets (status) VALUES " + ", ".join([f"('{name}')"] * count))
-    return eventually(lambda: runs()[: len(runs()) - before])[0]
+    eventually(lambda: len(runs()) > before)
+    return runs()[0]
 
 
 def state_of(service, name):
