@@ -159,6 +159,7 @@ class Fetcher:
             )
         if memo is None:
             return None
+        server = tx.server
         # A little early, so that a cron with the same period finds it due at every tick.
         next_at = tx.now + timedelta(seconds=settings.poll_seconds - min(1, settings.poll_seconds / 50))
         ending = {"definition": self._definition, "next_fetch_at": next_at}
@@ -174,6 +175,10 @@ class Fetcher:
                 is_mine = entities.release(tx, name, lease, error=cause, **ending, **stale)
                 return entities.state(tx, name) if is_mine else None
         with self._store.begin() as tx:
+            if tx.server != server:
+                # The stored rows that it was compared with may have been lost in a failover.
+                entities.release(tx, name, lease)
+                return None
             if not entities.release(
                 tx, name, lease, error=None, fetched_at=tx.now, memo=json.dumps(memo), **ending
             ):
